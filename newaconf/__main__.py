@@ -1,0 +1,3 @@
+from newaconf.cli import main
+
+main()

@@ -1,0 +1,169 @@
+"""Any ordinary audio file, or array, as mono float32 samples at the rate that a model wants."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import soundfile
+import soxr
+from numpy.typing import ArrayLike, NDArray
+
+from newaconf.errors import UserError
+
+Samples = NDArray[np.float32]
+
+AUDIO_SUFFIXES = frozenset(
+    {".3gp", ".aac", ".aif", ".aiff", ".amr", ".caf", ".flac", ".m4a", ".mkv", ".mov", ".mp3", ".mp4"}
+    | {".oga", ".ogg", ".opus", ".sph", ".wav", ".webm", ".wma"}
+)
+LOWEST_RATE, HIGHEST_RATE = 4_000, 768_000
+
+_MAX_CHANNELS = 64
+_BLOCK_FRAMES = 1 << 18
+# FFmpeg also reads playlists, which would let a file make it open other files and URLs.
+_CONTAINERS = "aac,amr,asf,matroska,mov,mp3,ogg,wav"
+
+
+class AudioError(UserError):
+    """One clip cannot be used. Its neighbours are not affected."""
+
+
+@dataclass(frozen=True)
+class Clip:
+    """A file, or the `duration` seconds of it that begin at `offset`."""
+
+    path: Path
+    offset: float = 0.0
+    duration: float | None = None
+
+    def __str__(self) -> str:
+        return f"{self.path} at {self.offset:g} s" if self.offset else str(self.path)
+
+
+def read_audio(clip: Clip, sample_rate: int, max_seconds: float = math.inf) -> Samples:
+    """The clip's samples, [time]. Reading stops with an error as soon as it passes `max_seconds`."""
+    with _decoding(clip) as (rate, blocks):
+        mono, frames = [np.zeros(0, np.float32)], 0
+        for block in blocks:
+            mono.append(block.mean(axis=1))
+            frames += len(block)
+            _check_length(frames / rate, max_seconds)
+        return to_samples(np.concatenate(mono), rate, sample_rate)
+
+
+def measure_seconds(clip: Clip) -> float:
+    """The length of the clip, found by decoding it, so that what `read_audio` refuses is refused here."""
+    with _decoding(clip) as (rate, blocks):
+        frames = 0
+        for block in blocks:
+            _check_finite(block)
+            frames += len(block)
+        _check_length(frames / rate, math.inf)
+        return frames / rate
+
+
+def to_samples(array: ArrayLike, rate: int, sample_rate: int, max_seconds: float = math.inf) -> Samples:
+    """An array of [time], [time, channels] or [channels, time] at `rate`, as [time] at `sample_rate`."""
+    values = np.asarray(array)
+    _check_rate(rate)
+    if values.dtype.kind not in "fi" and values.dtype != np.uint8:
+        raise AudioError(f"samples must be floats or PCM integers, not {values.dtype}")
+    if values.ndim not in (1, 2) or (values.ndim == 2 and min(values.shape) > _MAX_CHANNELS):
+        raise AudioError(f"an array of shape {values.shape} is neither [time] nor [time, channels]")
+    _check_length(max(values.shape) / rate if values.size else 0, max_seconds)
+    samples = values.astype(np.float32)
+    if values.dtype == np.uint8:
+        samples = samples / 128 - 1
+    elif values.dtype.kind == "i":
+        samples /= 2.0 ** (8 * values.itemsize - 1)
+    if samples.ndim == 2:
+        samples = samples.mean(axis=int(np.argmin(samples.shape)))
+    _check_finite(samples)
+    return samples if rate == sample_rate else soxr.resample(samples, rate, sample_rate)
+
+
+def _check_rate(rate: int) -> None:
+    if not LOWEST_RATE <= rate <= HIGHEST_RATE:
+        raise AudioError(f"the sample rate is {rate} Hz; it must be from {LOWEST_RATE} to {HIGHEST_RATE}")
+
+
+def _check_length(seconds: float, max_seconds: float) -> None:
+    if seconds == 0:
+        raise AudioError("there are no samples")
+    if seconds > max_seconds:
+        raise AudioError(f"longer than {max_seconds:g} s; cut it, or list its parts with offset and duration")
+
+
+def _check_finite(samples: Samples) -> None:
+    if not np.isfinite(samples).all():
+        raise AudioError("some samples are NaN or infinite")
+
+
+@contextmanager
+def _decoding(clip: Clip) -> Iterator[tuple[int, Iterator[Samples]]]:
+    """The file's rate, and the clip as blocks of [time, channels]. Every failure names the clip."""
+    try:
+        with clip.path.open("rb") as stream:
+            try:
+                sound = soundfile.SoundFile(stream.fileno(), closefd=False)
+            except soundfile.LibsndfileError:
+                with clip.path.open("rb") as rewound:
+                    yield _container_blocks(rewound, clip)
+            else:
+                with sound:
+                    _check_rate(sound.samplerate)
+                    yield sound.samplerate, _sound_blocks(sound, clip)
+    except (OSError, ValueError, soundfile.LibsndfileError) as error:
+        raise AudioError(f"{clip}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def _frame_range(clip: Clip, rate: int) -> tuple[int, float]:
+    start = round(clip.offset * rate)
+    return start, math.inf if clip.duration is None else start + round(clip.duration * rate)
+
+
+def _sound_blocks(sound: Any, clip: Clip) -> Iterator[Samples]:
+    position, stop = _frame_range(clip, sound.samplerate)
+    if position:
+        if position >= sound.frames:
+            raise AudioError("the offset is past the end of the recording")
+        sound.seek(position)
+    while len(block := sound.read(int(min(_BLOCK_FRAMES, stop - position)), "float32", always_2d=True)):
+        position += len(block)
+        yield block
+
+
+def _container_blocks(stream: BinaryIO, clip: Clip) -> tuple[int, Iterator[Samples]]:
+    """Decode what libsndfile does not know: M4A and the other formats of phones and cameras."""
+    import av
+
+    try:
+        container = av.open(stream, "r", options={"format_whitelist": _CONTAINERS}, metadata_errors="ignore")
+        track = container.streams.audio[0]
+        rate = track.rate
+    except (av.FFmpegError, OSError, IndexError, AttributeError):
+        raise AudioError("not an audio file, or a damaged one") from None
+    _check_rate(rate)
+
+    def blocks() -> Iterator[Samples]:
+        start, stop = _frame_range(clip, rate)
+        to_float = av.AudioResampler(format="fltp", rate=rate)
+        position = 0
+        try:
+            with container:
+                for frame in container.decode(track):
+                    for converted in to_float.resample(frame):
+                        block = converted.to_ndarray().T.astype(np.float32)
+                        block_start, position = position, position + len(block)
+                        if position > start:
+                            yield block[max(start - block_start, 0) : int(min(stop, position)) - block_start]
+                        if position >= stop:
+                            return
+        except av.FFmpegError as error:
+            raise AudioError(f"the audio is damaged ({error.strerror})") from None
+
+    return rate, blocks()

@@ -1,0 +1,1 @@
+"""Manifests, corpus readers, splits, statistics and batching."""

@@ -1,0 +1,90 @@
+"""Manifests: JSON Lines with a row for each utterance, as NeMo writes them."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from newaconf.audio.read import Clip
+from newaconf.errors import UserError
+from newaconf.files import numbered_lines
+
+MANIFEST_SUFFIXES = (".jsonl", ".json")
+
+
+@dataclass(frozen=True)
+class Utterance:
+    """A clip and what is said in it. `row` is the manifest's row as it was written."""
+
+    clip: Clip
+    text: str = ""
+    duration: float | None = None
+    speaker: str | None = None
+    row: Mapping[str, Any] = field(default_factory=dict, compare=False)
+
+
+def is_manifest(path: Path) -> bool:
+    return path.name.lower().removesuffix(".gz").endswith(MANIFEST_SUFFIXES)
+
+
+def read_rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each row of a JSON Lines file, after its `file:line` for messages."""
+    for number, line in numbered_lines(path):
+        where = f"{path}:{number}"
+        try:
+            row = json.loads(line)
+            json.dumps(row, ensure_ascii=False).encode()  # Half of a surrogate pair could not be written out.
+        except (ValueError, RecursionError) as error:
+            reason = getattr(error, "msg", "it cannot be stored as UTF-8")
+            raise UserError(f"{where}: not valid JSON ({reason}). Write one object on each line.") from None
+        if not isinstance(row, dict):
+            raise UserError(
+                f"{where}: not a JSON object. Write one object on each line, with no list around."
+            )
+        yield where, row
+
+
+def text_field(row: Mapping[str, Any], key: str, where: str) -> str:
+    value = row.get(key)
+    if not isinstance(value, str):
+        raise UserError(f'{where}: "{key}" is {"not a string" if key in row else "missing"}.')
+    return value
+
+
+def read_manifest(path: Path, *, require_text: bool = True) -> list[Utterance]:
+    """The utterances of a manifest, in order.
+
+    `duration` cuts a clip out of its file only beside an `offset`. Alone it is a note of the file's
+    length, often a rounded one, and the whole file is read.
+    """
+    utterances = []
+    for where, row in read_rows(path):
+        audio = path.parent / text_field(row, "audio_filepath", where)
+        text = text_field(row, "text", where) if require_text or row.get("text") is not None else ""
+        offset, duration = _seconds(row, "offset", where), _seconds(row, "duration", where)
+        clip = Clip(audio) if offset is None else Clip(audio, offset, duration)
+        speaker = None if row.get("speaker") in (None, "") else str(row["speaker"])
+        utterances.append(Utterance(clip, text, duration, speaker, row))
+    return utterances
+
+
+def read_sentences(path: Path) -> list[str]:
+    """The transcripts of a manifest, or the lines of a text file."""
+    if is_manifest(path):
+        return [text_field(row, "text", where) for where, row in read_rows(path)]
+    return [line for _, line in numbered_lines(path)]
+
+
+def _seconds(row: Mapping[str, Any], key: str, where: str) -> float | None:
+    value = row.get(key)
+    if value is None:
+        return None
+    try:
+        seconds = math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        seconds = math.nan
+    if not 0 <= seconds < 1e9:
+        raise UserError(f'{where}: "{key}" must be a number of seconds, such as 3.25, not {value!r}.')
+    return seconds

@@ -1,0 +1,1 @@
+"""Reading NeMo checkpoints without NeMo."""

@@ -1,0 +1,89 @@
+"""Frozen dataclasses from YAML or JSON, with every key and value checked."""
+
+import dataclasses
+import math
+import reprlib
+from collections.abc import Mapping
+from contextlib import suppress
+from types import NoneType, UnionType
+from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+
+import yaml
+
+from newaconf.errors import UserError, suggest
+
+Settings = TypeVar("Settings")
+
+_KIND_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+
+
+def parse_yaml(text: str | bytes, source: object) -> Any:
+    try:
+        return yaml.safe_load(text)
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f"{source}:{mark.line + 1}" if mark else source
+        raise UserError(f"{where}: not valid YAML ({getattr(error, 'problem', None) or error}).") from None
+
+
+def build(kind: type[Settings], values: Any, source: object) -> Settings:
+    """The dataclass `kind` with `values` in place of its defaults. `source` is named in errors."""
+    try:
+        return _convert(kind, values, "")
+    except UserError as error:
+        raise UserError(f"{source}: {error}") from None
+
+
+def override(settings: Settings, values: Any, source: object) -> Settings:
+    """A copy of `settings` with `values` laid over it, section by section."""
+    return build(type(settings), _merge(as_dict(settings), values), source)
+
+
+def as_dict(settings: Any) -> dict[str, Any]:
+    return dataclasses.asdict(settings)
+
+
+def require(condition: bool, message: str) -> None:
+    if not condition:
+        raise UserError(message)
+
+
+def require_at_least(minimum: float, settings: object, *names: str) -> None:
+    """Check the named fields of `settings`; one that is None is not set, and passes."""
+    for name in names:
+        value = getattr(settings, name)
+        require(value is None or value >= minimum, f"'{name}' must be at least {minimum}, not {value}.")
+
+
+def _merge(base: Any, top: Any) -> Any:
+    if isinstance(base, Mapping) and isinstance(top, Mapping):
+        return {**base, **{key: _merge(base.get(key), value) for key, value in top.items()}}
+    return top
+
+
+def _convert(kind: Any, value: Any, key: str) -> Any:
+    if get_origin(kind) in (Union, UnionType):
+        (present,) = (option for option in get_args(kind) if option is not NoneType)
+        return None if value is None else _convert(present, value, key)
+    if dataclasses.is_dataclass(kind):
+        return _convert_section(kind, value, key)
+    if get_origin(kind) is Literal:
+        if not any(type(value) is type(choice) and value == choice for choice in get_args(kind)):
+            shown = reprlib.repr(value)
+            raise UserError(f"'{key}' cannot be {shown}. {suggest(shown, map(str, get_args(kind)))}")
+        return value
+    if kind is float and type(value) in (int, str):  # YAML reads 1e-4 as text.
+        with suppress(ValueError, OverflowError):
+            value = float(value)
+    if type(value) is not kind or (kind is float and not math.isfinite(value)):
+        raise UserError(f"'{key}' must be {_KIND_NAMES[kind]}, not {reprlib.repr(value)}.")
+    return value
+
+
+def _convert_section(kind: Any, values: Any, key: str) -> Any:
+    require(isinstance(values, Mapping), f"{repr(key) if key else 'it'} must hold 'key: value' settings.")
+    kinds = get_type_hints(kind)
+    prefix = f"{key}." if key else ""
+    for name in values:
+        require(name in kinds, f"unknown key '{prefix}{name}'. {suggest(str(name), kinds)}")
+    return kind(**{name: _convert(kinds[name], value, prefix + name) for name, value in values.items()})

@@ -1,0 +1,1 @@
+"""Devanagari normalisation and the tokenizer."""

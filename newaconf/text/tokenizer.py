@@ -1,0 +1,116 @@
+"""A SentencePiece tokenizer that gives back exactly the text that it was given."""
+
+import io
+import logging
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import sentencepiece
+from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
+
+from newaconf.errors import UserError, first_few
+from newaconf.text.normalise import foreign_characters
+
+logger = logging.getLogger(__name__)
+
+WORD_START = "▁"
+UNKNOWN = "<unk>"
+DEFAULT_SIZE = 128
+MAX_SIZE = 100_000
+
+TokenizerType = Literal["bpe", "unigram"]
+
+
+class Tokenizer:
+    """Text to piece ids and back. `serialised` is the content of a `tokenizer.model`."""
+
+    def __init__(self, serialised: bytes, source: object = "the tokenizer") -> None:
+        self.serialised = serialised
+        self._processor = sentencepiece.SentencePieceProcessor()
+        try:
+            self._processor.load_from_serialized_proto(serialised)
+        except RuntimeError:
+            raise UserError(f"{source} is not a SentencePiece model (a tokenizer.model file).") from None
+        self.pieces: tuple[str, ...] = tuple(map(self._processor.id_to_piece, range(len(self._processor))))
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        return cls(path.read_bytes(), path)
+
+    @classmethod
+    def from_pieces(cls, pieces: Sequence[str]) -> Self:
+        """A tokenizer with these ids, which spells each word in as few pieces as it can."""
+        proto = ModelProto(trainer_spec=TrainerSpec(model_type=TrainerSpec.UNIGRAM))
+        for piece in pieces:
+            kind = ModelProto.SentencePiece.UNKNOWN if piece == UNKNOWN else ModelProto.SentencePiece.NORMAL
+            proto.pieces.add(piece=piece, score=-1.0, type=kind)
+        return cls(proto.SerializeToString(), "the list of pieces")
+
+    def __len__(self) -> int:
+        return len(self.pieces)
+
+    def encode(self, text: str) -> list[int]:
+        return self._processor.encode(text)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return " ".join(self._processor.decode(list(ids)).split())
+
+    def covering(self, texts: Iterable[str]) -> Self:
+        """This tokenizer with a piece appended for each character of `texts` that it lacks.
+
+        Existing ids stay as they are. Its own normalisation rule goes, because NeMo's folds case and
+        compatibility forms, which decoding cannot undo.
+        """
+        proto: Any = ModelProto.FromString(self.serialised)
+        proto.normalizer_spec.name = "identity"
+        proto.normalizer_spec.precompiled_charsmap = b""
+        characters = {WORD_START, *"".join(texts).replace(" ", WORD_START)}
+        lowest_score = min(piece.score for piece in proto.pieces)
+        for character in sorted(characters - set(self.pieces)):
+            proto.pieces.add(piece=character, score=lowest_score)
+        proto.trainer_spec.vocab_size = len(proto.pieces)
+        return type(self)(proto.SerializeToString())
+
+
+def train_tokenizer(texts: Iterable[str], size: int = DEFAULT_SIZE, kind: TokenizerType = "bpe") -> Tokenizer:
+    """Learn `size` pieces from normalised texts, or fewer if they are too short to fill that many."""
+    sentences = [text for text in texts if text]
+    if not sentences:
+        raise UserError("There is no text to learn a tokenizer from.")
+    characters = sorted(set("".join(sentences)) - {" "})
+    needed = len(characters) + len([WORD_START, UNKNOWN])
+    if not needed <= size <= MAX_SIZE:
+        raise UserError(
+            f"The text has {len(characters)} distinct characters, so the tokenizer's size must be "
+            f"from {needed} to {MAX_SIZE}, not {size}. Set it with `newaconf tokenizer --size`."
+        )
+    written = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        # Pieces never span words, and the trainer would skip a long line. It also skips a literal <unk>.
+        sentence_iterator=(word for text in sentences for word in text.replace(UNKNOWN, "<unk >").split()),
+        model_writer=written,
+        model_type=kind,
+        vocab_size=size,
+        hard_vocab_limit=False,
+        character_coverage=1.0,  # The default drops rare characters.
+        normalization_rule_name="identity",  # The default rewrites joiners and compatibility forms.
+        bos_id=-1,
+        eos_id=-1,
+        num_threads=1,  # Unigram scores depend on the number of threads.
+        minloglevel=2,
+    )
+    tokenizer = Tokenizer(written.getvalue()).covering(sentences)
+    if len(tokenizer) < size:
+        logger.warning("The text fills only %d of the %d pieces asked for.", len(tokenizer), size)
+    return tokenizer
+
+
+def warn_of_foreign_characters(texts: Iterable[str]) -> None:
+    """Digits and other scripts stay in the targets, where each one takes up a piece."""
+    counts = foreign_characters(texts)
+    if counts:
+        commonest = first_few([f"{character} ({count})" for character, count in counts.most_common()], 10)
+        logger.warning(
+            "Keeping %d digits, symbols or letters of other scripts: %s.", counts.total(), commonest
+        )

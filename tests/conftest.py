@@ -1,0 +1,39 @@
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from newaconf.cli import main
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of real speech and upstream checkpoints. CI must have it."""
+    folder = Path(os.environ.get("NEWACONF_SHARED", ROOT.parent / "shared")).resolve()
+    if not (folder / "checkpoints").is_dir():
+        stop = pytest.fail if os.environ.get("CI") else pytest.skip
+        stop(f"no reference data in {folder}; set NEWACONF_SHARED")
+    return folder
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run the `newaconf` command in this process."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        return Outcome(stop.value.code or 0, *capsys.readouterr())
+
+    return run
