@@ -34,9 +34,11 @@ def build(kind: type[Settings], values: Any, source: object) -> Settings:
         raise UserError(f"{source}: {error}") from None
 
 
-def override(settings: Settings, values: Any, source: object) -> Settings:
-    """A copy of `settings` with `values` laid over it, section by section."""
-    return build(type(settings), _merge(as_dict(settings), values), source)
+def merge(base: Any, top: Any) -> Any:
+    """`top` laid over `base`, section by section."""
+    if isinstance(base, Mapping) and isinstance(top, Mapping):
+        return {**base, **{key: merge(base.get(key), value) for key, value in top.items()}}
+    return top
 
 
 def as_dict(settings: Any) -> dict[str, Any]:
@@ -53,12 +55,6 @@ def require_at_least(minimum: float, settings: object, *names: str) -> None:
     for name in names:
         value = getattr(settings, name)
         require(value is None or value >= minimum, f"'{name}' must be at least {minimum}, not {value}.")
-
-
-def _merge(base: Any, top: Any) -> Any:
-    if isinstance(base, Mapping) and isinstance(top, Mapping):
-        return {**base, **{key: _merge(base.get(key), value) for key, value in top.items()}}
-    return top
 
 
 def _convert(kind: Any, value: Any, key: str) -> Any:

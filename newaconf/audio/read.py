@@ -77,7 +77,7 @@ def to_samples(array: ArrayLike, rate: int, sample_rate: int, max_seconds: float
     _check_length(max(values.shape) / rate if values.size else 0, max_seconds)
     samples = values.astype(np.float32)
     if values.dtype == np.uint8:
-        samples = samples / 128 - 1
+        samples = samples / np.float32(128) - np.float32(1)
     elif values.dtype.kind == "i":
         samples /= 2.0 ** (8 * values.itemsize - 1)
     if samples.ndim == 2:

@@ -1,0 +1,38 @@
+"""Batches of clips of similar length, so that little of each is padding."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+# Lengths are blurred by this share before sorting, so that a clip meets new companions in each epoch.
+_LENGTH_BLUR = 0.05
+
+
+def sorted_batches(seconds: Sequence[float], max_seconds: float, max_clips: int | None) -> list[list[int]]:
+    """Indices into `seconds`, shortest first. `max_seconds` counts the padding too."""
+    return _fill(np.argsort(seconds, kind="stable").tolist(), seconds, max_seconds, max_clips)
+
+
+def shuffled_batches(
+    seconds: Sequence[float], max_seconds: float, max_clips: int | None, random: np.random.Generator
+) -> list[list[int]]:
+    """Like `sorted_batches`, for one epoch of training: in random order, and different each time."""
+    blurred = np.asarray(seconds) * random.uniform(1 - _LENGTH_BLUR, 1 + _LENGTH_BLUR, len(seconds))
+    batches = _fill(np.argsort(blurred, kind="stable").tolist(), seconds, max_seconds, max_clips)
+    random.shuffle(batches)
+    return batches
+
+
+def _fill(
+    order: Iterable[int], seconds: Sequence[float], max_seconds: float, max_clips: int | None
+) -> list[list[int]]:
+    batches: list[list[int]] = []
+    longest = math.inf
+    for index in order:
+        longest = max(longest, seconds[index])
+        if not batches or len(batches[-1]) == max_clips or longest * (len(batches[-1]) + 1) > max_seconds:
+            batches.append([])
+            longest = seconds[index]
+        batches[-1].append(index)
+    return batches

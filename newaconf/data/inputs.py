@@ -1,0 +1,41 @@
+"""What a user points a command at: audio files, folders of them, and manifests."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from newaconf.audio.read import AUDIO_SUFFIXES, Clip
+from newaconf.data.manifest import Utterance, is_manifest, read_manifest
+from newaconf.errors import UserError
+
+
+def gather_utterances(inputs: Iterable[Path], output_folder: Path) -> list[Utterance]:
+    """The clips of all `inputs`, in order.
+
+    A manifest's rows stay as they are. An audio file gets a row that finds it from `output_folder`.
+    """
+    utterances = []
+    for source in inputs:
+        if is_manifest(source) and not source.is_dir():
+            utterances += read_manifest(source, require_text=False)
+            continue
+        for path in _audio_files(source) if source.is_dir() else [source]:
+            written = path if path.is_absolute() else _relative(path, output_folder)
+            utterances.append(Utterance(Clip(path), row={"audio_filepath": str(written)}))
+    return utterances
+
+
+def _relative(path: Path, folder: Path) -> str:
+    return os.path.relpath(path.parent.resolve() / path.name, folder.resolve())
+
+
+def _audio_files(folder: Path) -> list[Path]:
+    # Hidden files include the "._name.wav" that macOS leaves beside each recording on a memory card.
+    paths = sorted(
+        path
+        for path in folder.rglob("*")
+        if path.suffix.lower() in AUDIO_SUFFIXES and not path.name.startswith(".") and not path.is_dir()
+    )
+    if not paths:
+        raise UserError(f"{folder} holds no audio files ({', '.join(sorted(AUDIO_SUFFIXES))}).")
+    return paths

@@ -1,0 +1,68 @@
+"""Self-attention with the relative positions of Transformer-XL (Dai et al., 2019)."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from newaconf.model.dropout import Dropout
+
+
+def relative_positions(frames: int, width: int, device: torch.device) -> Tensor:
+    """Sinusoids [2 * frames, width] for the distances from query to key, frames - 1 down to -frames."""
+    distances = torch.arange(frames - 1, -frames - 1, -1, dtype=torch.float32, device=device)
+    rates = torch.exp(torch.arange(0, width, 2, device=device) * (-math.log(10_000) / width))
+    angles = distances[:, None] * rates
+    return torch.stack((angles.sin(), angles.cos()), dim=-1).flatten(1)
+
+
+def _by_key(by_distance: Tensor) -> Tensor:
+    """View scores [..., query, 2 * frames] as [..., query, key], without a copy.
+
+    Query i finds key j in column frames - 1 - i + j. Each row starts one column earlier than the last,
+    so rows that are one shorter line the keys up.
+    """
+    frames = by_distance.shape[-2]
+    row = 2 * frames - 1
+    return (
+        by_distance.flatten(-2)
+        .narrow(-1, frames - 1, frames * row)
+        .unflatten(-1, (frames, row))[..., :frames]
+    )
+
+
+class RelativeAttention(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.norm = nn.LayerNorm(width)
+        self.query = nn.Linear(width, width)
+        self.key = nn.Linear(width, width)
+        self.value = nn.Linear(width, width)
+        self.position = nn.Linear(width, width, bias=False)
+        self.output = nn.Linear(width, width)
+        self.content_bias = nn.Parameter(torch.zeros(heads, width // heads))
+        self.position_bias = nn.Parameter(torch.zeros(heads, width // heads))
+        self.dropout = Dropout()
+
+    def forward(self, x: Tensor, positions: Tensor, padding: Tensor) -> Tensor:
+        """x is [batch, frames, width], positions [2 * frames, width] and padding [batch, frames]."""
+        x = self.norm(x)
+        query, key, value = (self._split_heads(project(x)) for project in (self.query, self.key, self.value))
+        positions = self._split_heads(self.position(positions))
+
+        scale = query.shape[-1] ** -0.5
+        by_position = _by_key(((query + self.position_bias[:, None]) * scale) @ positions.mT)
+        bias = by_position + torch.where(padding, -math.inf, 0.0).to(by_position.dtype)[:, None, None]
+        query = query + self.content_bias[:, None]
+        if self.training and x.is_cpu:  # No fused CPU kernel has dropout, or a gradient for the bias.
+            attended = self.dropout(((query * scale) @ key.mT + bias).softmax(-1)) @ value
+        else:
+            dropout = self.dropout.p if self.training else 0.0
+            attended = functional.scaled_dot_product_attention(query, key, value, bias, dropout)
+        return self.output(attended.transpose(1, 2).flatten(2))
+
+    def _split_heads(self, x: Tensor) -> Tensor:
+        """[..., frames, width] to [..., heads, frames, width / heads]."""
+        return x.unflatten(-1, (self.heads, -1)).transpose(-3, -2)

@@ -1,0 +1,70 @@
+"""Everything that is needed to rebuild a model from its weights."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from newaconf.audio.read import HIGHEST_RATE, LOWEST_RATE
+from newaconf.settings import require, require_at_least
+from newaconf.text.normalise import TextConfig
+
+MAX_LAYERS = 256
+MAX_FRAMES_PER_SECOND = 200
+
+
+@dataclass(frozen=True)
+class FrontendConfig:
+    """Log-mel features. `window`, `hop` and `fft_size` are in samples.
+
+    `edges` is what the first and last windows see beyond the clip: its mirror image, as in NeMo up to
+    2.4, or zeros, as from 2.5, which also drops the last frame.
+    """
+
+    sample_rate: int = 16_000
+    mels: int = 80
+    window: int = 400
+    hop: int = 160
+    fft_size: int = 512
+    preemphasis: float = 0.97
+    edges: Literal["reflect", "zeros"] = "zeros"
+
+    def __post_init__(self) -> None:
+        require_at_least(1, self, "mels")
+        require_at_least(self.sample_rate / MAX_FRAMES_PER_SECOND, self, "hop")
+        require(
+            LOWEST_RATE <= self.sample_rate <= HIGHEST_RATE,
+            f"'sample_rate' must be from {LOWEST_RATE} to {HIGHEST_RATE}.",
+        )
+        require(self.hop <= self.window <= self.fft_size, "'window' must be from 'hop' to 'fft_size'.")
+        require(self.fft_size % 2 == 0, "'fft_size' must be even.")
+
+
+@dataclass(frozen=True)
+class EncoderConfig:
+    """The Conformer. The defaults are NepConformer's; `scale_input` is NeMo's `xscaling`."""
+
+    layers: int = 18
+    width: int = 256
+    heads: int = 4
+    feed_forward_factor: int = 4
+    kernel_size: int = 31
+    subsampling_factor: Literal[2, 4, 8] = 4
+    subsampling_channels: int = 256
+    scale_input: bool = True
+
+    def __post_init__(self) -> None:
+        require_at_least(
+            1, self, "layers", "width", "heads", "feed_forward_factor", "kernel_size", "subsampling_channels"
+        )
+        require(self.layers <= MAX_LAYERS, f"'layers' must be at most {MAX_LAYERS}, not {self.layers}.")
+        require(self.width % 2 == self.width % self.heads == 0, "'width' must be even and divide by 'heads'.")
+        require(self.kernel_size % 2 == 1, "'kernel_size' must be odd.")
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """`source_sha256` is that of the checkpoint from which the model was ported, if it was."""
+
+    frontend: FrontendConfig = FrontendConfig()
+    encoder: EncoderConfig = EncoderConfig()
+    text: TextConfig = TextConfig()
+    source_sha256: str | None = None

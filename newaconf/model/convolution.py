@@ -1,0 +1,89 @@
+"""The convolutional parts of the Conformer. None lets padding reach a real frame."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from newaconf.model.config import EncoderConfig
+from newaconf.model.frontend import Count
+from newaconf.model.padding import padding_mask
+
+
+class Subsampler(nn.Module):
+    """Convolutions over time and mels, each of which halves both."""
+
+    def __init__(self, config: EncoderConfig, mels: int) -> None:
+        super().__init__()
+        self.factor = config.subsampling_factor
+        channels, halvings = config.subsampling_channels, self.factor.bit_length() - 1
+        self.stages = nn.ModuleList(
+            nn.Conv2d(channels if index else 1, channels, 3, stride=2, padding=1) for index in range(halvings)
+        )
+        self.output = nn.Linear(channels * self.frame_count(mels), config.width)
+
+    def frame_count(self, frames: Count) -> Count:
+        return (frames + self.factor - 1) // self.factor
+
+    def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        """[batch, frames, mels] to [batch, frames / factor, width], and the new lengths [batch]."""
+        x = features[:, None]
+        for stage in self.stages:
+            # As zeros, the padding is what the convolution would add to a clip alone.
+            x = torch.where(padding_mask(lengths, x.shape[2])[:, None, :, None], 0, x)
+            x = stage(x.to(memory_format=torch.channels_last)).relu_()
+            lengths = (lengths + 1) // 2
+        return self.output(x.transpose(1, 2).flatten(2)), lengths
+
+
+class MaskedBatchNorm(nn.Module):
+    """Batch normalisation whose statistics count only real frames."""
+
+    MOMENTUM = 0.1
+    EPSILON = 1e-5
+
+    running_mean: Tensor
+    running_var: Tensor
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(width))
+        self.bias = nn.Parameter(torch.zeros(width))
+        self.register_buffer("running_mean", torch.zeros(width))
+        self.register_buffer("running_var", torch.ones(width))
+
+    def forward(self, x: Tensor, padding: Tensor) -> Tensor:
+        """x is [batch, frames, width] and padding [batch, frames]. The result is float32."""
+        x = x.float()
+        if not self.training:
+            scale = self.weight * (self.running_var + self.EPSILON).rsqrt()
+            return torch.addcmul(self.bias - self.running_mean * scale, x, scale)
+        real = (~padding[..., None]).float()
+        count = real.sum()
+        mean = (x * real).sum((0, 1)) / count
+        centred = (x - mean) * real
+        variance = centred.square().sum((0, 1)) / count
+        with torch.no_grad():
+            self.running_mean.lerp_(mean, self.MOMENTUM)
+            self.running_var.lerp_(variance * count / (count - 1).clamp(min=1), self.MOMENTUM)
+        return torch.addcmul(self.bias, centred, self.weight * (variance + self.EPSILON).rsqrt())
+
+
+class Convolution(nn.Module):
+    """A gate, then a convolution over time for each channel."""
+
+    def __init__(self, width: int, kernel_size: int) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(width)
+        self.gate = nn.Linear(width, 2 * width)
+        # Two-dimensional only because that has a fast kernel for frames stored channel by channel.
+        self.depthwise = nn.Conv2d(
+            width, width, (1, kernel_size), padding=(0, kernel_size // 2), groups=width
+        )
+        self.batch_norm = MaskedBatchNorm(width)
+        self.output = nn.Linear(width, width)
+
+    def forward(self, x: Tensor, padding: Tensor) -> Tensor:
+        """x is [batch, frames, width] and padding [batch, frames]."""
+        x = functional.glu(self.gate(self.norm(x))).masked_fill(padding[..., None], 0)
+        x = self.depthwise(x[:, None].permute(0, 3, 1, 2)).permute(0, 2, 3, 1).squeeze(1)
+        return self.output(functional.silu(self.batch_norm(x, padding)))

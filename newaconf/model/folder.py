@@ -1,0 +1,53 @@
+"""A model on disk: `config.json`, `model.safetensors` and `tokenizer.model`, with no pickle."""
+
+from pathlib import Path
+
+import safetensors.torch
+
+from newaconf import settings
+from newaconf.errors import UserError
+from newaconf.files import read_json, to_json, write_outputs
+from newaconf.model.config import ModelConfig
+from newaconf.model.network import Model
+from newaconf.text.tokenizer import Tokenizer
+
+FORMAT_VERSION = 1
+CONFIG_FILE, WEIGHTS_FILE, TOKENIZER_FILE = "config.json", "model.safetensors", "tokenizer.model"
+
+
+def is_model_folder(path: Path) -> bool:
+    return (path / CONFIG_FILE).is_file() and "format_version" in read_json(path / CONFIG_FILE)
+
+
+def model_files(model: Model) -> dict[str, bytes]:
+    """The content of the model's folder. The configuration is last: it marks the folder as whole."""
+    weights = {name: tensor.cpu().contiguous() for name, tensor in model.state_dict().items()}
+    return {
+        WEIGHTS_FILE: safetensors.torch.save(weights),
+        TOKENIZER_FILE: model.tokenizer.serialised,
+        CONFIG_FILE: to_json({"format_version": FORMAT_VERSION, **settings.as_dict(model.config)}).encode(),
+    }
+
+
+def save_model(model: Model, folder: Path, *, overwrite: bool = False) -> None:
+    write_outputs({folder / name: data for name, data in model_files(model).items()}, overwrite=overwrite)
+
+
+def load_model(folder: Path) -> Model:
+    values = read_json(folder / CONFIG_FILE)
+    version = values.pop("format_version", None)
+    if version != FORMAT_VERSION:
+        raise UserError(
+            f"{folder} has format {version}, and this release reads {FORMAT_VERSION}. Upgrade newaconf."
+        )
+    config = settings.build(ModelConfig, values, folder / CONFIG_FILE)
+    for name in (WEIGHTS_FILE, TOKENIZER_FILE):
+        if not (folder / name).is_file():
+            raise UserError(f"{folder} has no {name}. Copy the whole model folder.")
+    try:
+        weights = safetensors.torch.load_file(folder / WEIGHTS_FILE)
+    except safetensors.SafetensorError as error:
+        raise UserError(
+            f"{folder / WEIGHTS_FILE} is damaged or cut short ({error}). Copy it again."
+        ) from None
+    return Model.from_weights(config, Tokenizer.load(folder / TOKENIZER_FILE), weights, folder)

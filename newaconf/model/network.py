@@ -1,0 +1,87 @@
+"""A whole model: front end, encoder and head, with the tokenizer that names the head's rows."""
+
+from collections.abc import Mapping
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from newaconf.errors import UserError, first_few
+from newaconf.model.config import ModelConfig
+from newaconf.model.conformer import Conformer, Encoded
+from newaconf.model.frontend import LogMel
+from newaconf.text.tokenizer import Tokenizer
+
+
+class Model(nn.Module):
+    def __init__(self, config: ModelConfig, tokenizer: Tokenizer) -> None:
+        super().__init__()
+        self.config = config
+        self.tokenizer = tokenizer
+        self.frontend = LogMel(config.frontend)
+        self.encoder = Conformer(config.encoder, config.frontend.mels)
+        self.ctc_head = nn.Linear(config.encoder.width, len(tokenizer) + 1)
+
+    @classmethod
+    def from_weights(
+        cls, config: ModelConfig, tokenizer: Tokenizer, weights: Mapping[str, Tensor], source: object
+    ) -> Self:
+        """A model that holds exactly `weights`, ready for inference. `source` is named in errors."""
+        try:
+            with torch.device("meta"):  # Nothing is allocated for sizes that the weights do not bear out.
+                model = cls(config, tokenizer)
+        except (RuntimeError, TypeError, OverflowError):
+            raise UserError(f"{source}: its configuration describes a model too large to exist.") from None
+        _check_weights(weights, model.state_dict(), source)
+        model.load_state_dict({name: tensor.float() for name, tensor in weights.items()}, assign=True)
+        return model.eval()
+
+    @property
+    def blank(self) -> int:
+        return len(self.tokenizer)
+
+    @property
+    def device(self) -> torch.device:
+        return self.frontend.window.device
+
+    def parameter_count(self) -> int:
+        return sum(parameter.numel() for parameter in self.parameters())
+
+    def frame_count(self, samples: int) -> int:
+        """The number of frames that the encoder gives for a clip."""
+        return self.encoder.subsampler.frame_count(self.frontend.frame_count(samples))
+
+    def set_dropout(self, probability: float) -> None:
+        """Dropout is a setting of a training run, so it is not in the configuration and starts at zero."""
+        for module in self.modules():
+            if isinstance(module, nn.Dropout):
+                module.p = probability
+
+    def forward(self, audio: Tensor, lengths: Tensor) -> Encoded:
+        """Encode audio [batch, samples] with lengths [batch]."""
+        return self.encoder(*self.frontend(audio, lengths))
+
+    def ctc_log_probs(self, frames: Tensor) -> Tensor:
+        """Encoded frames [..., width] to float32 log-probabilities [..., pieces + 1], blank last."""
+        return self.ctc_head(frames).float().log_softmax(-1)
+
+
+def _check_weights(found: Mapping[str, Tensor], expected: Mapping[str, Tensor], source: object) -> None:
+    faults = {
+        "lacks tensors that its configuration calls for": [name for name in expected if name not in found],
+        "has tensors that its configuration has no place for": [
+            name for name in found if name not in expected
+        ],
+        "has tensors that do not fit its configuration and tokenizer": [
+            f"{name} is {list(found[name].shape)}, not {list(tensor.shape)}"
+            for name, tensor in expected.items()
+            if name in found and found[name].shape != tensor.shape
+        ],
+        # NaN and infinity both survive a sum, which is far quicker than testing each value.
+        "has tensors that hold NaN or infinity": [
+            name for name, tensor in found.items() if not tensor.sum(dtype=torch.float32).isfinite()
+        ],
+    }
+    for fault, names in faults.items():
+        if names:
+            raise UserError(f"{source} {fault}: {first_few(names)}.")

@@ -1,0 +1,101 @@
+"""Word and character error rates, pooled over a corpus."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import jiwer
+
+from newaconf.data.manifest import read_rows, text_field
+from newaconf.errors import UserError
+from newaconf.text.normalise import normalise, punctuation_insensitive, raw
+
+FORMS: dict[str, Callable[[str], str]] = {"raw": raw, "pi": punctuation_insensitive, "normalised": normalise}
+
+
+@dataclass(frozen=True)
+class Errors:
+    """The edits that turn references of `length` words, or characters, into their hypotheses."""
+
+    substitutions: int
+    deletions: int
+    insertions: int
+    length: int
+
+    @classmethod
+    def counted(cls, edits: Any) -> Self:
+        length = edits.hits + edits.substitutions + edits.deletions
+        return cls(edits.substitutions, edits.deletions, edits.insertions, length)
+
+    @property
+    def percent(self) -> float:
+        # With nothing to be said, each insertion counts as a whole error, as it does in jiwer.
+        return 100 * (self.substitutions + self.deletions + self.insertions) / max(self.length, 1)
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Errors in each of `FORMS`. Characters are code points, spaces included."""
+
+    words: Mapping[str, Errors]
+    characters: Mapping[str, Errors]
+    utterances: int
+    failed: int
+
+    @property
+    def wer(self) -> float:
+        return self.words["raw"].percent
+
+    @property
+    def cer(self) -> float:
+        return self.characters["raw"].percent
+
+    def as_dict(self) -> dict[str, float]:
+        rates = {}
+        for form in FORMS:
+            prefix = "" if form == "raw" else f"{form}_"
+            rates[f"{prefix}wer"] = round(self.words[form].percent, 4)
+            rates[f"{prefix}cer"] = round(self.characters[form].percent, 4)
+        words = self.words["raw"]
+        return rates | {
+            "utterances": self.utterances,
+            "failed": self.failed,
+            "words": words.length,
+            "characters": self.characters["raw"].length,
+            "substituted_words": words.substitutions,
+            "deleted_words": words.deletions,
+            "inserted_words": words.insertions,
+        }
+
+    def table(self) -> str:
+        lines = [
+            f"{form:<10}  CER {self.characters[form].percent:6.2f}  WER {self.words[form].percent:6.2f}"
+            for form in FORMS
+        ]
+        lines.append(
+            f"{self.utterances} utterances, {self.words['raw'].length} words, {self.failed} failed clips"
+        )
+        return "\n".join(lines) + "\n"
+
+
+def score(references: Sequence[str], hypotheses: Sequence[str], failed: int = 0) -> Scores:
+    """Score hypotheses against references. `failed` of them are empty because their clips failed."""
+    words, characters = {}, {}
+    for form, rewrite in FORMS.items():
+        said, heard = list(map(rewrite, references)), list(map(rewrite, hypotheses))
+        words[form] = Errors.counted(jiwer.process_words(said, heard))
+        characters[form] = Errors.counted(jiwer.process_characters(said, heard))
+    return Scores(words, characters, len(references), failed)
+
+
+def score_file(path: Path) -> Scores:
+    """Score what `transcribe --format jsonl` wrote. A failed clip's words count as deleted."""
+    references, hypotheses, failed = [], [], 0
+    for where, row in read_rows(path):
+        references.append(text_field(row, "text", where))
+        hypotheses.append("" if row.get("error") else text_field(row, "pred_text", where))
+        failed += bool(row.get("error"))
+    if not references:
+        raise UserError(f"{path} has no rows to score.")
+    return score(references, hypotheses, failed)
