@@ -1,0 +1,62 @@
+"""A NeMo checkpoint as a model."""
+
+import logging
+from pathlib import Path
+
+from newaconf import settings
+from newaconf.errors import UserError
+from newaconf.files import file_sha256
+from newaconf.model.config import ModelConfig
+from newaconf.model.folder import TOKENIZER_FILE
+from newaconf.model.network import Model
+from newaconf.port.checkpoint import Checkpoint, read_checkpoint
+from newaconf.port.nemo_config import model_settings
+from newaconf.port.nemo_section import Section
+from newaconf.port.nemo_weights import rename_weights
+from newaconf.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+
+def port_nemo(path: Path, tokenizer_path: Path | None = None) -> Model:
+    checkpoint = read_checkpoint(path)
+    try:
+        values = model_settings(checkpoint.config)
+        tokenizer = _tokenizer(checkpoint, tokenizer_path)
+    except UserError as error:
+        raise UserError(f"Cannot port {path}: {error}") from None
+    config = settings.build(ModelConfig, values | {"source_sha256": file_sha256(path)}, path)
+    return Model.from_weights(config, tokenizer, rename_weights(checkpoint.tensors), path)
+
+
+def _tokenizer(checkpoint: Checkpoint, given: Path | None) -> Tokenizer:
+    section = Section(checkpoint.config, "tokenizer")
+    section.expect("type", "bpe")  # NeMo's name for any SentencePiece model, unigram too.
+    section.expect("special_tokens", None)
+    member = str(section.take("model_path")).removeprefix("nemo:")
+    pieces = Section(checkpoint.config, "decoder").take("vocabulary")
+    if not (isinstance(pieces, list) and pieces and all(isinstance(piece, str) for piece in pieces)):
+        raise UserError("decoder.vocabulary does not list its pieces.")
+
+    beside = checkpoint.path.with_name(TOKENIZER_FILE)
+    source: object
+    if not given and member in checkpoint.attachments:
+        source, tokenizer = member, Tokenizer(checkpoint.attachments[member], member)
+    elif given or beside.is_file():
+        source, tokenizer = given or beside, Tokenizer.load(given or beside)
+    else:
+        logger.warning(
+            "%s has no %s beside it, so one is rebuilt from its list of pieces. "
+            "Transcripts are the same, but training text may be cut into other pieces than upstream's. "
+            "If you have the file, give --tokenizer.",
+            checkpoint.path,
+            TOKENIZER_FILE,
+        )
+        return Tokenizer.from_pieces(pieces)
+    # Equal size proves nothing: with other pieces, the head would spell nonsense.
+    if list(tokenizer.pieces) != pieces:
+        raise UserError(
+            f"the pieces of the tokenizer {source} are not those that its head was trained on. "
+            "Give the right one with --tokenizer."
+        )
+    return tokenizer

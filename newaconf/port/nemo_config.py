@@ -1,0 +1,113 @@
+"""NeMo's settings as ours. A setting that would change the output, and is not implemented, is refused."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from packaging.version import InvalidVersion, Version
+
+from newaconf.errors import UserError
+from newaconf.port.nemo_section import Section
+
+
+def model_settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The values of a `ModelConfig`."""
+    frontend = _frontend(Section(config, "preprocessor", "AudioToMelSpectrogramPreprocessor"))
+    encoder = _encoder(Section(config, "encoder", "ConformerEncoder"))
+    _ctc_head(Section(config, "decoder", "ConvASRDecoder"))
+    return {"frontend": frontend | {"edges": _edges(config.get("nemo_version"))}, "encoder": encoder}
+
+
+def _edges(nemo_version: Any) -> str:
+    try:
+        release = Version(str(nemo_version)).release
+    except InvalidVersion:
+        raise UserError(
+            f"its nemo_version is {nemo_version!r}, so it is not known which front end it was trained with."
+        ) from None
+    return "reflect" if release < (2, 5) else "zeros"
+
+
+def _frontend(section: Section) -> dict[str, Any]:
+    rate = section.take("sample_rate", 16_000)
+    window = _samples(section, "window_size", 0.02, rate)
+    values = {
+        "sample_rate": rate,
+        "mels": section.take("features", 64),
+        "window": window,
+        "hop": _samples(section, "window_stride", 0.01, rate),
+        "fft_size": section.take("n_fft") or 1 << (window - 1).bit_length(),
+        "preemphasis": section.take("preemph", 0.97) or 0.0,
+    }
+    section.expect("normalize", "per_feature")
+    section.expect("log", True)
+    section.expect("log_zero_guard_type", "add")
+    section.expect("log_zero_guard_value", 2.0**-24)
+    section.expect("mag_power", 2.0)
+    section.expect("frame_splicing", 1)
+    section.expect("exact_pad", False)
+    section.expect("pad_value", 0)
+    section.expect("use_torchaudio", False)
+    section.expect("window", "hann", "hamming", "blackman", "bartlett")
+    # These shape the window and the filters, which come from the file's own tensors.
+    section.ignore("lowfreq", "highfreq", "mel_norm")
+    # These act only in training or on padding, or no longer act at all.
+    section.ignore(
+        "dither", "pad_to", "rng", "nb_augmentation_prob", "nb_max_freq", "stft_exact_pad", "stft_conv"
+    )
+    section.finish()
+    return values
+
+
+def _samples(section: Section, key: str, default_seconds: float, rate: Any) -> int:
+    """A length that NeMo takes in seconds as `key`, or in samples as `n_<key>`."""
+    seconds, samples = section.take(key, default_seconds), section.take(f"n_{key}")
+    try:
+        return int(samples or float(seconds) * float(rate))
+    except (TypeError, ValueError, OverflowError):
+        raise UserError(f"preprocessor.{key} and preprocessor.sample_rate must be numbers.") from None
+
+
+def _encoder(section: Section) -> dict[str, Any]:
+    width, kernel_size = section.take("d_model"), section.take("conv_kernel_size", 31)
+    channels = section.take("subsampling_conv_channels", -1)
+    values = {
+        "layers": section.take("n_layers"),
+        "width": width,
+        "heads": section.take("n_heads", 4),
+        "feed_forward_factor": section.take("ff_expansion_factor", 4),
+        "kernel_size": kernel_size,
+        "subsampling_factor": section.expect("subsampling_factor", 4, 2, 8),
+        "subsampling_channels": width if channels == -1 else channels,
+        "scale_input": section.take("xscaling", True),
+    }
+    section.expect("subsampling", "striding")
+    section.expect("causal_downsampling", False)
+    section.expect("self_attention_model", "rel_pos")
+    section.expect("att_context_size", None, [-1, -1])
+    section.expect("att_context_style", "regular")
+    section.expect("att_chunk_context_size", None)
+    section.expect("global_tokens", 0)
+    section.expect("untie_biases", True)
+    section.expect("use_bias", True)
+    section.expect("conv_norm_type", "batch_norm")
+    section.expect("conv_context_size", None, *([[kernel_size // 2] * 2] if type(kernel_size) is int else []))
+    section.expect("conv_context_style", "regular")
+    section.expect("reduction", None)
+    section.expect("feat_out", -1, width)
+    # The tensors bear this out.
+    section.ignore("feat_in")
+    # These act only in training, on speed, or beside a setting that is refused above.
+    section.ignore("dropout", "dropout_pre_encoder", "dropout_emb", "dropout_att", "att_context_probs")
+    section.ignore("stochastic_depth_drop_prob", "stochastic_depth_mode", "stochastic_depth_start_layer")
+    section.ignore("pos_emb_max_len", "subsampling_conv_chunking_factor", "sync_max_audio_length")
+    section.ignore("use_pytorch_sdpa", "use_pytorch_sdpa_backends")
+    section.ignore("reduction_position", "reduction_factor", "global_tokens_spacing", "global_attn_separate")
+    section.finish()
+    return values
+
+
+def _ctc_head(section: Section) -> None:
+    section.expect("add_blank", True)
+    # The tensors and the tokenizer bear these out.
+    section.ignore("feat_in", "num_classes", "vocabulary", "init_mode")
+    section.finish()

@@ -1,0 +1,55 @@
+"""Finding the model that a path or a Hub id stands for."""
+
+import os
+from pathlib import Path
+
+from newaconf import hub
+from newaconf.errors import UserError, first_few
+from newaconf.model.folder import CONFIG_FILE, TOKENIZER_FILE, WEIGHTS_FILE, is_model_folder, load_model
+from newaconf.model.network import Model
+from newaconf.port.nemo import port_nemo
+
+# What to fetch from a repository, best first. It may hold the same large weights in several forms.
+_HUB_FORMS = (("*.nemo",), ("*.ckpt", f"*{TOKENIZER_FILE}"), (CONFIG_FILE, WEIGHTS_FILE, TOKENIZER_FILE))
+
+
+def open_model(source: str | os.PathLike[str], *, tokenizer: Path | None = None) -> Model:
+    """The model in a model folder, a checkpoint, a folder that holds one, or a Hub repository."""
+    path = _fetch(source) if isinstance(source, str) and hub.is_hub_id(source) else Path(source)
+    if not path.exists():
+        raise UserError(f"{source} does not exist. Give a model folder, a .nemo or .ckpt file, or a Hub id.")
+    if is_model_folder(path):
+        if tokenizer:
+            raise UserError(
+                f"{source} is a model folder and has its tokenizer. To change it, train with another."
+            )
+        return load_model(path)
+    if path.is_file():
+        return port_nemo(path, tokenizer)
+
+    checkpoints = _checkpoints(path)
+    if len(checkpoints) == 1:
+        return port_nemo(checkpoints[0], tokenizer)
+    if is_model_folder(path / "model"):
+        raise UserError(f"{source} is an experiment folder. Its model is {path / 'model'}.")
+    if checkpoints:
+        raise UserError(
+            f"{source} holds several checkpoints. Name one: {first_few(list(map(str, checkpoints)))}."
+        )
+    raise UserError(f"{source} holds no .nemo or .ckpt file, and no whole model folder.")
+
+
+def _checkpoints(folder: Path) -> list[Path]:
+    """The `.nemo` files, which carry their tokenizer, or else the `.ckpt` files. The top level comes first."""
+    for pattern in ("*.nemo", "*.ckpt", "**/*.nemo", "**/*.ckpt"):
+        if found := sorted(path for path in folder.glob(pattern) if path.is_file() and path.name[0] != "."):
+            return found
+    return []
+
+
+def _fetch(hub_id: str) -> Path:
+    for patterns in _HUB_FORMS:
+        folder = hub.download(hub_id, patterns, "model")
+        if _checkpoints(folder) or is_model_folder(folder):
+            return folder
+    raise UserError(f"{hub_id} holds no .nemo or .ckpt file, and no newaconf model.")
