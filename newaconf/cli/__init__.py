@@ -1,0 +1,56 @@
+"""The `newaconf` command: parse, call the library, print.
+
+Each command imports what it needs when it runs, so that `--help` does not wait for torch.
+"""
+
+import logging
+import sys
+
+import typer
+
+from newaconf.cli import data, models, transcripts
+from newaconf.errors import UserError
+
+app = typer.Typer(
+    help="Speech recognition for endangered languages written in Devanagari.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (
+    data.prepare,
+    data.stats,
+    models.tokenizer,
+    models.convert,
+    models.train,
+    transcripts.transcribe,
+    transcripts.score,
+):
+    app.command()(command)
+
+
+class _StandardError(logging.Handler):
+    """Looks `sys.stderr` up for each record, because a progress bar swaps it to print above itself."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        label = "" if record.levelno <= logging.INFO else f"{record.levelname.lower()}: "
+        print(f"{label}{record.getMessage()}", file=sys.stderr)
+
+
+_handler = _StandardError()
+
+
+def main(arguments: list[str] | None = None) -> None:
+    logger = logging.getLogger("newaconf")
+    logger.setLevel(logging.INFO)
+    logger.addHandler(_handler)
+    sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # type: ignore[union-attr]
+    try:
+        app(arguments, prog_name="newaconf")
+    except UserError as error:
+        logger.error("%s", error)
+        sys.exit(1)
+    except OSError as error:
+        logger.error("%s", f"{error.filename}: {error.strerror}." if error.filename else error)
+        sys.exit(1)

@@ -1,0 +1,68 @@
+"""Commands that make and score transcripts."""
+
+import logging
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from newaconf.cli.options import SOME_CLIPS_FAILED, AsJson, Device, Overwrite
+from newaconf.files import already_exists, to_json, to_json_lines, write_atomically
+
+logger = logging.getLogger(__name__)
+
+
+class Format(StrEnum):
+    text = "text"
+    jsonl = "jsonl"
+
+
+def transcribe(
+    model: Annotated[str, Argument(help="A model folder, a checkpoint that convert reads, or a Hub id.")],
+    inputs: Annotated[list[Path], Argument(metavar="AUDIO|FOLDER|MANIFEST...")],
+    output: Annotated[Path | None, Option("--output", "-o", help="The default is standard output.")] = None,
+    form: Annotated[
+        Format | None, Option("--format", help="The default is jsonl for -o FILE.jsonl, and otherwise text.")
+    ] = None,
+    batch_size: Annotated[int, Option(min=1, help="The most clips in a batch.")] = 32,
+    device: Device = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Transcribe clips. Status 3 means that the output is whole but some clips failed."""
+    from newaconf import load
+    from newaconf.data.inputs import gather_utterances
+    from newaconf.data.manifest import is_manifest
+
+    if output and output.exists() and not overwrite:
+        raise already_exists(output)
+    utterances = gather_utterances(inputs, output.parent if output else Path())
+    recognizer = load(model, device=device)
+    transcripts = recognizer.transcribe([utterance.clip for utterance in utterances], batch_size=batch_size)
+
+    results = zip(utterances, transcripts, strict=True)
+    if form is Format.jsonl or (form is None and output and is_manifest(output)):
+        content = to_json_lines(transcript.added_to(utterance.row) for utterance, transcript in results)
+    elif any(source.is_dir() for source in inputs):  # The user does not know the order of a folder.
+        content = "".join(f"{utterance.clip}\t{transcript.text}\n" for utterance, transcript in results)
+    else:
+        content = "".join(f"{transcript.text}\n" for transcript in transcripts)
+    if output:
+        write_atomically(output, content)
+    else:
+        print(content, end="")
+
+    if failed := sum(transcript.error is not None for transcript in transcripts):
+        logger.warning("%d of %d clips failed.", failed, len(transcripts))
+        raise SystemExit(SOME_CLIPS_FAILED)
+
+
+def score(
+    hypotheses: Annotated[Path, Argument(metavar="HYP.jsonl", help="Rows with text and pred_text.")],
+    as_json: AsJson = False,
+) -> None:
+    """Word and character error rates, in percent."""
+    from newaconf.scoring.rates import score_file
+
+    scores = score_file(hypotheses)
+    print(to_json(scores.as_dict()) if as_json else scores.table(), end="")

@@ -1,0 +1,120 @@
+"""The settings of a training run: defaults, then a preset or YAML file, then `--set`."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from newaconf import settings
+from newaconf.errors import UserError
+from newaconf.files import read_text
+from newaconf.model.config import EncoderConfig, FrontendConfig
+from newaconf.model.spec_augment import SpecAugmentConfig
+from newaconf.recognizer import MAX_CLIP_SECONDS
+from newaconf.settings import require, require_at_least
+from newaconf.text.normalise import TextConfig
+
+_PRESET_FOLDER = Path(__file__).parent / "presets"
+_SHAPE_SECTIONS = ("frontend", "encoder")
+
+
+@dataclass(frozen=True)
+class OptimiserConfig:
+    """`muon` steps the encoder layers' matrices with Muon, and the rest with AdamW.
+
+    Unset, `learning_rate` falls with the encoder's width and `warmup_steps` is a tenth of the run.
+    """
+
+    name: Literal["adamw", "muon"] = "adamw"
+    learning_rate: float | None = None
+    final_learning_rate: float = 1e-6
+    warmup_steps: int | None = None
+    beta1: float = 0.9
+    beta2: float = 0.98
+    weight_decay: float = 1e-3
+    max_gradient_norm: float = 1.0
+
+    def __post_init__(self) -> None:
+        require_at_least(0, self, "learning_rate", "final_learning_rate", "warmup_steps", "weight_decay")
+        require(0 <= self.beta1 < 1 and 0 <= self.beta2 < 1, "'beta1' and 'beta2' must be from 0 to under 1.")
+        require(self.max_gradient_norm > 0, "'max_gradient_norm' must be above 0.")
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    """The defaults are for fine-tuning. `frontend` and `encoder` shape a model made from scratch.
+
+    A batch holds at most `batch_seconds` of audio, padding included, and at most `batch_clips` clips.
+    The gradients of `accumulate` batches make one step. Unset, `epochs` follows the size of the corpus.
+    """
+
+    epochs: int | None = None
+    batch_seconds: float = 60.0
+    batch_clips: int | None = None
+    accumulate: int = 1
+    min_clip_seconds: float = 0.1
+    max_clip_seconds: float = 30.0
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    dropout: float = 0.1
+    intermediate_ctc_weight: float = 0.0
+    keep_tokenizer: bool = False
+    seed: int = 0
+    optimiser: OptimiserConfig = OptimiserConfig()
+    spec_augment: SpecAugmentConfig = SpecAugmentConfig()
+    text: TextConfig = TextConfig()
+    frontend: FrontendConfig = FrontendConfig()
+    encoder: EncoderConfig = EncoderConfig()
+
+    def __post_init__(self) -> None:
+        require_at_least(1, self, "epochs", "batch_seconds", "batch_clips", "accumulate")
+        require_at_least(0, self, "seed", "min_clip_seconds")
+        require(
+            self.min_clip_seconds < self.max_clip_seconds <= MAX_CLIP_SECONDS,
+            f"'max_clip_seconds' must be above 'min_clip_seconds' and at most {MAX_CLIP_SECONDS:g}.",
+        )
+        for name in ("dropout", "intermediate_ctc_weight"):
+            require(0 <= getattr(self, name) < 1, f"'{name}' must be from 0 to under 1.")
+
+
+def load_config(name: str = "default", assignments: Iterable[str] = (), *, fine_tuning: bool) -> TrainConfig:
+    """`name` is a preset, or a YAML file to lay over the default. `assignments` are `section.key=value`."""
+    presets = {path.stem: path for path in _PRESET_FOLDER.glob("*.yaml")}
+    preset = name if name in presets else None if fine_tuning else "scratch"
+    config = settings.build(TrainConfig, _read(presets[preset]) if preset else {}, preset)
+
+    changes: dict[str, Any] = {}
+    sources = []
+    if name != "default" and name not in presets:
+        if not Path(name).is_file():
+            raise UserError(
+                f"'{name}' is neither a YAML file nor a preset: default, {', '.join(sorted(presets))}."
+            )
+        changes = _read(Path(name))
+        sources.append(name)
+    if assignments := list(assignments):
+        sources.append("--set")
+    for assignment in assignments:
+        changes = settings.merge(changes, _parse_assignment(assignment))
+
+    source = " with ".join(sources)
+    # All at once, because some settings, such as width and heads, are only valid together.
+    config = settings.build(TrainConfig, settings.merge(settings.as_dict(config), changes), source)
+    for section in _SHAPE_SECTIONS:
+        if fine_tuning and section in changes:
+            raise UserError(f"{source}: '{section}' shapes a new model. Remove it, or train from scratch.")
+    return config
+
+
+def _read(path: Path) -> dict[str, Any]:
+    values = settings.parse_yaml(read_text(path), path) or {}
+    require(isinstance(values, dict), f"{path} must hold 'key: value' settings.")
+    return values
+
+
+def _parse_assignment(assignment: str) -> dict[str, Any]:
+    key, equals, text = assignment.partition("=")
+    require(bool(equals), f"--set {assignment}: write it as key=value, such as optimiser.learning_rate=1e-4.")
+    value = settings.parse_yaml(text, f"--set {assignment}")
+    for name in reversed(key.strip().split(".")):
+        value = {name: value}
+    return value

@@ -1,0 +1,135 @@
+"""The folder of a training run: what it was begun with, how far it is, and its models."""
+
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import filelock
+import torch
+
+from newaconf import settings
+from newaconf.errors import UserError, first_few
+from newaconf.files import read_json, replacing, to_json, to_json_lines, write_atomically
+from newaconf.model.folder import CONFIG_FILE, TOKENIZER_FILE, WEIGHTS_FILE
+from newaconf.train.config import TrainConfig
+
+FORMAT_VERSION = 1
+
+
+@dataclass
+class Progress:
+    """How far a run is. `losses` are those of the epoch under way, with None for a step that was skipped."""
+
+    step: int = 0
+    seconds: float = 0.0
+    losses: list[float | None] = field(default_factory=list)
+    epochs: list[dict[str, Any]] = field(default_factory=list)
+
+    @property
+    def best(self) -> dict[str, Any] | None:
+        """The metrics of the epoch with the lowest dev CER. Of equals, the one that trained longest."""
+        return min(reversed(self.epochs), key=lambda metrics: metrics["dev_cer"], default=None)
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What the run's `model` folder holds. An unfinished run was stopped by its time limit."""
+
+    finished: bool
+    epochs: int
+    planned_epochs: int
+    best_epoch: int | None
+    dev_cer: float | None
+    minutes: float
+    device: str
+    parameters: int
+    skipped_clips: int
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.model = path / "model"
+        self.best = path / "checkpoints" / "best"
+        self.last = path / "checkpoints" / "last.pt"
+        self.metrics = path / "metrics.jsonl"
+        self.skipped = path / "skipped.jsonl"
+        self._identity = path / "run.json"
+        self._summary = path / "summary.json"
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = filelock.FileLock(self.path / ".lock").acquire(blocking=False)
+        except filelock.Timeout:
+            raise UserError(f"Another run is training in {self.path}. Wait, or use another folder.") from None
+        with lock:
+            yield
+
+    def holds_this_run(self, config: TrainConfig, inputs: Mapping[str, Any], *, overwrite: bool) -> bool:
+        """Whether the folder's work was begun with these settings and inputs. Other work needs `overwrite`."""
+        if self._identity.is_file():
+            differences = self._differences(config, inputs)
+            if not differences:
+                return True
+            found = f"a run that differs from this one in: {first_few(differences)}"
+        else:
+            found = "a model or checkpoints of unknown origin"
+        if not overwrite and any(path.exists() for path in (self.last, self.best, self.model)):
+            raise UserError(f"{self.path} holds {found}. Use another folder, or replace it with --overwrite.")
+        return False
+
+    def begin(self, config: TrainConfig, inputs: Mapping[str, Any]) -> None:
+        """Clear an earlier run away. Files that a run does not write are left alone."""
+        for path in (self._identity, self._summary, self.last, self.metrics):
+            path.unlink(missing_ok=True)
+        for name in (CONFIG_FILE, WEIGHTS_FILE, TOKENIZER_FILE):
+            (self.model / name).unlink(missing_ok=True)
+        shutil.rmtree(self.best, ignore_errors=True)
+        identity = {"format_version": FORMAT_VERSION, "settings": settings.as_dict(config), "inputs": inputs}
+        write_atomically(self._identity, to_json(identity))
+
+    def save(self, progress: Progress, state: Mapping[str, Any]) -> None:
+        with replacing(self.last) as partial, partial.open("wb") as stream:
+            torch.save({"progress": asdict(progress), **state}, stream)
+        write_atomically(self.metrics, to_json_lines(progress.epochs))
+
+    def load(self) -> tuple[Progress, dict[str, Any]]:
+        try:
+            state = torch.load(self.last, map_location="cpu", weights_only=True)
+            return Progress(**state.pop("progress")), state
+        except Exception:  # A damaged pickle can raise anything.
+            raise UserError(
+                f"{self.last} is damaged. Copy it again, or fine-tune {self.best} in a new folder."
+            ) from None
+
+    def read_summary(self) -> Summary | None:
+        return (
+            settings.build(Summary, read_json(self._summary), self._summary)
+            if self._summary.is_file()
+            else None
+        )
+
+    def write_summary(self, summary: Summary) -> None:
+        write_atomically(self._summary, to_json(asdict(summary)))
+
+    def _differences(self, config: TrainConfig, inputs: Mapping[str, Any]) -> list[str]:
+        stored = read_json(self._identity)
+        if stored.get("format_version") != FORMAT_VERSION:
+            raise UserError(f"{self._identity} was not written by this release or an earlier one.")
+        # Rebuilt, so that a setting added since the run began takes its default.
+        begun_with = settings.build(TrainConfig, stored["settings"], self._identity)
+        before = _flatten(settings.as_dict(begun_with)) | stored["inputs"]
+        now = _flatten(settings.as_dict(config)) | dict(inputs)
+        return [name for name, value in now.items() if before.get(name) != value]
+
+
+def _flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return flat

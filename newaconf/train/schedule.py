@@ -1,0 +1,49 @@
+"""Which clips each step sees, and at what learning rate."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from newaconf.data.batching import shuffled_batches
+from newaconf.train.config import TrainConfig
+
+# Left to choose, a run takes as many epochs as give this many steps, within these bounds.
+_TARGET_STEPS, _FEWEST_EPOCHS, _MOST_EPOCHS = 4000, 30, 100
+_WARMUP_SHARE = 0.1
+# Adam moves each weight about equally far, so a wider layer's output moves further at the same rate.
+_LEARNING_RATE_TIMES_WIDTH = 0.1
+
+
+class Schedule:
+    """A function of the settings and the clips' lengths alone, so that a run can resume at any step."""
+
+    def __init__(self, seconds: Sequence[float], config: TrainConfig, width: int) -> None:
+        self._seconds, self._config = seconds, config
+        wanted_epochs = math.ceil(_TARGET_STEPS / len(self.steps(0)))
+        self.epochs = config.epochs or min(max(wanted_epochs, _FEWEST_EPOCHS), _MOST_EPOCHS)
+        self.total_steps = sum(len(self.steps(epoch)) for epoch in range(self.epochs))
+        warmup, peak = config.optimiser.warmup_steps, config.optimiser.learning_rate
+        self.warmup_steps = round(_WARMUP_SHARE * self.total_steps) if warmup is None else warmup
+        self.peak_rate = _LEARNING_RATE_TIMES_WIDTH / width if peak is None else peak
+
+    def steps(self, epoch: int) -> list[list[list[int]]]:
+        """The steps of an epoch. Each is a list of batches, and each batch a list of clips."""
+        config = self._config
+        random = np.random.default_rng([config.seed, epoch])
+        batches = shuffled_batches(self._seconds, config.batch_seconds, config.batch_clips, random)
+        return [
+            batches[start : start + config.accumulate] for start in range(0, len(batches), config.accumulate)
+        ]
+
+    def learning_rate(self, step: int) -> float:
+        """A straight rise to the peak, then half a cosine down. Steps count from zero."""
+        if step < self.warmup_steps:
+            return self.peak_rate * (step + 1) / self.warmup_steps
+        final = min(self._config.optimiser.final_learning_rate, self.peak_rate)
+        done = (step - self.warmup_steps) / max(self.total_steps - self.warmup_steps, 1)
+        return final + (self.peak_rate - final) * (1 + math.cos(math.pi * done)) / 2
+
+    def seed(self, step: int) -> int:
+        """The seed of a step's dropout and masks."""
+        return int(np.random.SeedSequence(self._config.seed, spawn_key=[step]).generate_state(1)[0])

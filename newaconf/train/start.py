@@ -1,0 +1,47 @@
+"""The model that a run starts from."""
+
+import hashlib
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from newaconf.errors import first_few
+from newaconf.model.config import ModelConfig
+from newaconf.model.network import Model
+from newaconf.text.normalise import normalise
+from newaconf.text.tokenizer import Tokenizer, train_tokenizer, warn_of_foreign_characters
+from newaconf.train.config import TrainConfig
+from newaconf.train.transfer import with_tokenizer
+
+logger = logging.getLogger(__name__)
+
+
+def starting_model(
+    texts: Sequence[str], config: TrainConfig, pretrained: Model | None, tokenizer_path: Path | None
+) -> Model:
+    """A new or pretrained model whose tokenizer can spell all the training `texts`."""
+    targets = [normalise(text, keep_punctuation=config.text.keep_punctuation) for text in texts]
+    warn_of_foreign_characters(targets)
+    if pretrained and (config.keep_tokenizer or not tokenizer_path):
+        if tokenizer_path:
+            logger.warning("Not using %s: keep_tokenizer keeps the pretrained model's own.", tokenizer_path)
+        chosen = pretrained.tokenizer
+    else:
+        chosen = Tokenizer.load(tokenizer_path) if tokenizer_path else train_tokenizer(targets)
+    tokenizer = chosen.covering(targets)
+    if added := tokenizer.pieces[len(chosen) :]:
+        logger.info("Added the characters that the tokenizer lacked: %s.", first_few(added, 20))
+
+    if pretrained:
+        return with_tokenizer(pretrained, tokenizer, config.text)
+    torch.manual_seed(config.seed)
+    return Model(ModelConfig(config.frontend, config.encoder, config.text), tokenizer)
+
+
+def weights_fingerprint(model: Model) -> str:
+    digest = hashlib.sha256()
+    for _, tensor in sorted(model.state_dict().items()):
+        digest.update(tensor.numpy(force=True).tobytes())
+    return digest.hexdigest()
