@@ -1,0 +1,75 @@
+"""Kaldi data directories: `wav.scp` and `text`, and optionally `utt2spk` and `segments`."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from newaconf.audio.read import Clip
+from newaconf.data.corpora.entry import Entry, parse_seconds, seconds_between
+from newaconf.data.corpora.finder import NO_FILE, AudioFinder
+from newaconf.errors import UserError
+from newaconf.files import numbered_lines
+
+WAV_SCP = "wav.scp"
+
+_UNTIL_THE_END = "-1"
+
+
+class _Line(NamedTuple):
+    where: str
+    value: str
+
+
+def read_kaldi(wav_scp: Path, finder: AudioFinder) -> list[Entry]:
+    """An entry for each utterance, also for those that have only audio or only a transcript."""
+    folder = wav_scp.parent
+    recordings = {key: _recording(line, folder, finder) for key, line in _read_keyed(wav_scp).items()}
+    texts = _read_keyed(folder / "text")
+    speakers = _read_keyed(folder / "utt2spk") if (folder / "utt2spk").exists() else {}
+    if (folder / "segments").exists():
+        spoken = _read_keyed(folder / "segments")
+        clips = {key: _segment(line, recordings) for key, line in spoken.items()}
+    else:
+        spoken = _read_keyed(wav_scp)
+        clips = {key: Clip(path) for key, path in recordings.items()}
+
+    entries = []
+    for key, line in {**spoken, **texts}.items():
+        # Kaldi's way to say that speakers are unknown is to make each utterance its own speaker.
+        speaker = speakers[key].value if key in speakers and speakers[key].value not in (key, "") else None
+        clip = clips.get(key, Clip(folder / NO_FILE))
+        entries.append(Entry(line.where, clip, line.value if key in texts else "", speaker))
+    return entries
+
+
+def _read_keyed(path: Path) -> dict[str, _Line]:
+    lines: dict[str, _Line] = {}
+    for number, line in numbered_lines(path):
+        key, *rest = line.strip().split(maxsplit=1)
+        if key in lines:
+            raise UserError(f"{path}:{number}: '{key}' is already at {lines[key].where}. Make ids unique.")
+        lines[key] = _Line(f"{path}:{number}", "".join(rest))
+    return lines
+
+
+def _recording(line: _Line, folder: Path, finder: AudioFinder) -> Path:
+    if line.value.endswith("|"):
+        raise UserError(
+            f"{line.where}: this is a pipe, and newaconf never runs commands. Give the audio file's path "
+            "instead; any common format and sample rate will do."
+        )
+    # Kaldi's paths start from the recipe's folder, which is a little above data/train or is the working one.
+    return finder.find(line.value, line.where, folder, *folder.resolve().parents[:3], Path.cwd())
+
+
+def _segment(line: _Line, recordings: dict[str, Path]) -> Clip:
+    fields = line.value.split()
+    if len(fields) != 3:
+        raise UserError(f"{line.where}: write an utterance id, a recording id, a start and an end.")
+    recording, start, end = fields
+    if recording not in recordings:
+        raise UserError(f"{line.where}: the recording '{recording}' is not in {WAV_SCP}. Add it there.")
+    offset = parse_seconds(start, line.where)
+    if end == _UNTIL_THE_END:
+        return Clip(recordings[recording], offset)
+    duration = seconds_between(offset, parse_seconds(end, line.where), line.where)
+    return Clip(recordings[recording], offset, duration)

@@ -1,0 +1,110 @@
+"""A CSV or TSV file beside its audio, as people save them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from newaconf.audio.read import Clip
+from newaconf.data.corpora.cells import DELIMITERS, read_cells, split_line
+from newaconf.data.corpora.columns import column_key, find_columns
+from newaconf.data.corpora.entry import Entry, parse_seconds, parse_split, seconds_between
+from newaconf.data.corpora.finder import AudioFinder
+from newaconf.errors import UserError
+from newaconf.files import read_text
+
+TABLE_SUFFIXES = (".csv", ".tsv")
+
+_LINES_ABOVE_HEADER = 20
+
+
+@dataclass(frozen=True)
+class _Shape:
+    """The index of the line where the table starts, and the position of each column by its role."""
+
+    first: int
+    delimiter: str
+    columns: dict[str, int]
+    has_header: bool
+
+
+def read_table(path: Path, finder: AudioFinder, roles: Sequence[str] = ()) -> list[Entry]:
+    """The entries of a table. `roles` are its columns, if they are known without a header."""
+    lines = read_text(path).split("\n")
+    shape = _find_header(path, lines) or (
+        _known_shape(lines, roles) if roles else _find_headless(lines, finder)
+    )
+    if shape is None:
+        raise UserError(
+            f"{path}:1: cannot tell which columns hold the audio files and the transcripts. "
+            "Put a header above them that names one 'audio' and one 'text'."
+        )
+    rows = read_cells(path, lines, shape.first, shape.delimiter)
+    header = rows[0].cells if shape.has_header else None
+    width = (
+        max(position + 1 for position, name in enumerate(header) if name) if header else len(shape.columns)
+    )
+
+    entries = []
+    for line, cells in rows:
+        if cells == header:  # It comes again where tables were pasted together.
+            continue
+        where = f"{path}:{line}"
+        if any(cells[width:]):
+            raise UserError(
+                f"{where}: more than {width} cells. Name every column in a header (audio, text, ...), "
+                f'and put a transcript that holds {shape.delimiter!r} in "quotes".'
+            )
+        padded = cells + [""] * width
+        row = {role: padded[position] for role, position in shape.columns.items()}
+        audio = finder.find(row["audio" if "audio" in row else "id"], where, path.parent)
+        split = parse_split(row["split"], where) if "split" in row else None
+        clip = _clip(audio, row, where, decimal_comma=shape.delimiter == ";")
+        entries.append(Entry(where, clip, row["text"], row.get("speaker") or None, split))
+    return entries
+
+
+def _find_header(path: Path, lines: list[str]) -> _Shape | None:
+    for index, line in enumerate(lines[:_LINES_ABOVE_HEADER]):
+        for delimiter in DELIMITERS:
+            names = split_line(line, delimiter)
+            columns = find_columns(names)
+            if "text" in columns and ("audio" in columns or "id" in columns):
+                _check_unique(names, columns, f"{path}:{index + 1}")
+                return _Shape(index, delimiter, columns, has_header=True)
+    return None
+
+
+def _check_unique(names: list[str], columns: dict[str, int], where: str) -> None:
+    keys = [column_key(name) for name in names]
+    for position in columns.values():
+        if keys.count(keys[position]) > 1:
+            raise UserError(f"{where}: two columns are named '{names[position]}'. Rename one.")
+
+
+def _known_shape(lines: list[str], roles: Sequence[str]) -> _Shape:
+    top = "".join(lines[:_LINES_ABOVE_HEADER])
+    delimiter = next((delimiter for delimiter in DELIMITERS if delimiter in top), "\t")
+    return _Shape(0, delimiter, {role: position for position, role in enumerate(roles)}, has_header=False)
+
+
+def _find_headless(lines: list[str], finder: AudioFinder) -> _Shape | None:
+    """Two columns need no header: the one that names audio files is the audio."""
+    for line in lines[:_LINES_ABOVE_HEADER]:
+        for delimiter in DELIMITERS:
+            cells = split_line(line, delimiter)
+            for audio in (0, 1):
+                if len(cells) > 1 and finder.holds(cells[audio]):
+                    return _Shape(0, delimiter, {"audio": audio, "text": 1 - audio}, has_header=False)
+    return None
+
+
+def _clip(audio: Path, row: dict[str, str], where: str, *, decimal_comma: bool) -> Clip:
+    def seconds(role: str) -> float:
+        return parse_seconds(row[role].replace(",", ".") if decimal_comma else row[role], where)
+
+    if not (row.get("start") or row.get("end")):
+        return Clip(audio)
+    start = seconds("start") if "start" in row else 0.0
+    if row.get("end"):
+        return Clip(audio, start, seconds_between(start, seconds("end"), where))
+    return Clip(audio, start, seconds("duration") if row.get("duration") else None)
