@@ -1,0 +1,195 @@
+"""From a corpus in any layout to train.jsonl, dev.jsonl and test.jsonl."""
+
+import logging
+import os
+from collections import Counter
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from newaconf.data.corpora.entry import SPLITS, Entry
+from newaconf.data.corpora.measure import in_threads, seconds_or_fault
+from newaconf.data.corpora.source import Corpus, locate, open_corpus
+from newaconf.data.manifest import Utterance, read_rows
+from newaconf.data.splits import hold_out, repeated_share
+from newaconf.errors import UserError, first_few
+from newaconf.files import already_exists, to_json_lines, write_outputs
+from newaconf.text.normalise import normalise
+
+logger = logging.getLogger(__name__)
+
+Row = dict[str, Any]
+
+SKIPPED = "skipped.jsonl"
+_OUTPUTS = {SKIPPED, *(f"{split}.jsonl" for split in SPLITS)}
+_FAULTS_SHOWN = 20
+_MAX_OVERSHOOT_SECONDS = 0.5  # Kaldi's allowance for a segment that ends after its recording.
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """The rows of each manifest, and of skipped.jsonl."""
+
+    splits: dict[str, list[Row]]
+    skipped: list[Row]
+
+    @property
+    def repeated_share(self) -> float:
+        train, test = ([row["text"] for row in self.splits[split]] for split in ("train", "test"))
+        return repeated_share(train, test)
+
+
+@dataclass(frozen=True)
+class _Checked:
+    """An entry with its length, or with what is wrong with it."""
+
+    entry: Entry
+    seconds: float | None = None
+    fault: str | None = None
+    is_embedded: bool = False
+
+    @property
+    def is_kept(self) -> bool:
+        # Dropping a bad clip from an official test split would flatter the score; kept, it counts as deleted.
+        return self.fault is None or (self.entry.split == "test" and bool(normalise(self.entry.text)))
+
+
+def prepare(source: str | Path, out_dir: Path, *, overwrite: bool = False) -> Prepared:
+    """Write the manifests of `source`: a folder, a file, a Hub dataset id or "openslr43"."""
+    out_dir = out_dir.resolve()  # From a linked folder, `..` leads to the parent of the real one.
+    corpus = _open(source if isinstance(source, Path) else locate(source), out_dir)
+    checked = list(in_threads(partial(_check, out_dir=out_dir, overwrite=overwrite), corpus.entries()))
+    faulty = [item for item in checked if item.fault]
+    _report(faulty)
+    _require_usable(checked, source)
+    kept = [item for item in checked if item.is_kept]
+    _warn_of_repeats(kept)
+
+    splits: dict[str, list[Row]] = {split: [] for split in SPLITS}
+    for item, split in zip(kept, _assign_splits(kept), strict=True):
+        splits[split].append(_row(item, out_dir))
+    prepared = Prepared(splits, [_skipped_row(item, out_dir) for item in faulty])
+
+    # skipped.jsonl is first, as the sign of a prepared folder; train.jsonl is last, as that of a whole one.
+    outputs = {out_dir / SKIPPED: prepared.skipped}
+    outputs |= {out_dir / f"{split}.jsonl": splits[split] for split in reversed(SPLITS)}
+    for path, rows in outputs.items():
+        if not overwrite and path.exists() and not _same_but_for_folders(path, rows):
+            raise already_exists(path)
+    _store_audio(corpus, {item.entry.clip.path for item in kept if item.is_embedded}, out_dir)
+    write_outputs({path: to_json_lines(rows).encode() for path, rows in outputs.items()}, overwrite=True)
+    return prepared
+
+
+def _open(path: Path, out_dir: Path) -> Corpus:
+    def is_output(file: Path) -> bool:
+        in_prepared_folder = file.parent.resolve() == out_dir or (
+            file.parent != path and (file.parent / SKIPPED).exists()
+        )
+        return file.name == SKIPPED or (file.name in _OUTPUTS and in_prepared_folder)
+
+    if out_dir.exists() and not out_dir.is_dir():
+        raise UserError(f"{out_dir} is a file. Name a folder to write the manifests in.")
+    if path.resolve() in (out_dir, *(out_dir / name for name in _OUTPUTS)):
+        raise UserError(f"{path} cannot be both read and written. Write to {out_dir / 'prepared'}, say.")
+    corpus = open_corpus(path, is_output)
+    logger.info("Reading %s.", first_few([str(listing) for listing in corpus.listings]))
+    return corpus
+
+
+def _check(entry: Entry, out_dir: Path, overwrite: bool) -> _Checked:
+    """Measure an entry, and let go of its embedded audio: nothing is written until all is known."""
+    embedded = entry.embedded
+    if embedded is not None:
+        path = _stored_path(entry, out_dir)
+        if not overwrite and path.exists() and path.read_bytes() != embedded:
+            raise already_exists(path)
+        entry = replace(entry, clip=replace(entry.clip, path=path), embedded=None)
+    item = _Checked(entry, is_embedded=embedded is not None)
+    if not normalise(entry.text):
+        return replace(item, fault="the transcript is empty")
+    result = seconds_or_fault(entry.clip, embedded)
+    if isinstance(result, str):
+        return replace(item, fault=result)
+    if (overshoot := (entry.clip.duration or 0.0) - result) > _MAX_OVERSHOOT_SECONDS:
+        return replace(item, fault=f"the segment ends {overshoot:.1f} s after its recording")
+    return replace(item, seconds=round(result, 3))
+
+
+def _report(faulty: list[_Checked]) -> None:
+    for item in faulty[:_FAULTS_SHOWN]:
+        outcome = "Kept in test, where it counts as deleted words" if item.is_kept else "Skipped"
+        logger.warning("%s: %s: %s. %s.", item.entry.where, item.entry.clip, item.fault, outcome)
+    if len(faulty) > _FAULTS_SHOWN:
+        logger.warning("... and %d more.", len(faulty) - _FAULTS_SHOWN)
+
+
+def _require_usable(checked: list[_Checked], source: str | Path) -> None:
+    cure = "Check that it lists utterances, and that their audio files are in or below its folder."
+    if all(item.fault for item in checked):
+        raise UserError(f"Nothing in {source} can be used. {cure}")
+    official = {item.entry.split for item in checked if item.entry.split}
+    if official and (lost := (official | {"train"}) - {item.entry.split for item in checked if item.is_kept}):
+        raise UserError(f"Nothing in the {min(lost)} split of {source} can be used. {cure}")
+
+
+def _warn_of_repeats(kept: list[_Checked]) -> None:
+    counts = Counter(item.entry.clip for item in kept)
+    if repeats := [str(clip) for clip, count in counts.items() if count > 1]:
+        logger.warning("Some clips are listed more than once, and kept so: %s.", first_few(repeats))
+
+
+def _assign_splits(kept: list[_Checked]) -> list[str]:
+    """The official splits, with those that they lack taken out of train."""
+    splits = [item.entry.split or "train" for item in kept]
+    if missing := [split for split in ("test", "dev") if split not in splits]:
+        train = {index: item for index, item in enumerate(kept) if splits[index] == "train"}
+        pool = [Utterance(i.entry.clip, i.entry.text, i.seconds, i.entry.speaker) for i in train.values()]
+        for index, split in zip(train, hold_out(pool, missing), strict=True):
+            splits[index] = split
+    return splits
+
+
+def _row(item: _Checked, out_dir: Path) -> Row:
+    clip = item.entry.clip
+    # The file's own name is not resolved: in a download cache it is a link to a blob with no suffix.
+    audio = os.path.relpath(os.path.realpath(clip.path.parent) / Path(clip.path.name), out_dir)
+    row = {
+        "audio_filepath": Path(audio).as_posix(),
+        "text": item.entry.text,
+        "duration": clip.duration if item.seconds is None else item.seconds,
+        "offset": clip.offset if clip.offset or clip.duration is not None else None,
+        "speaker": item.entry.speaker,
+    }
+    return {key: value for key, value in row.items() if value is not None}
+
+
+def _skipped_row(item: _Checked, out_dir: Path) -> Row:
+    # Only the listing's name, so that a corpus which has moved gives the same row.
+    source = Path(item.entry.where).name
+    details = {"source": source, "split": item.entry.split, "reason": item.fault, "kept": item.is_kept}
+    return _row(item, out_dir) | details
+
+
+def _same_but_for_folders(path: Path, rows: list[Row]) -> bool:
+    def without_folder(row: Row) -> Row:
+        return row | {"audio_filepath": PurePosixPath(str(row.get("audio_filepath"))).name}
+
+    try:
+        return [without_folder(row) for _, row in read_rows(path)] == [without_folder(row) for row in rows]
+    except UserError:
+        return False
+
+
+def _stored_path(entry: Entry, out_dir: Path) -> Path:
+    return out_dir / "audio" / entry.clip.path
+
+
+def _store_audio(corpus: Corpus, wanted: set[Path], out_dir: Path) -> None:
+    """Read the corpus again for its embedded audio, and write what is not there yet."""
+    if not wanted:
+        return
+    for entry in corpus.entries():
+        if entry.embedded is not None and (path := _stored_path(entry, out_dir)) in wanted:
+            write_outputs({path: entry.embedded}, overwrite=True)
