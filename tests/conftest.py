@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
+from newaconf.audio.read import Clip, read_audio
 from newaconf.cli import main
-
-ROOT = Path(__file__).resolve().parent.parent
+from tests.helpers import RATE, ROOT, read_jsonl
 
 
 @pytest.fixture(scope="session")
@@ -17,6 +17,15 @@ def shared():
         stop = pytest.fail if os.environ.get("CI") else pytest.skip
         stop(f"no reference data in {folder}; set NEWACONF_SHARED")
     return folder
+
+
+@pytest.fixture(scope="session")
+def slr43_test_audio(shared):
+    """The clips of every expected.jsonl, decoded once."""
+    folder = shared / "data/slr43"
+    return [
+        read_audio(Clip(folder / row["audio_filepath"]), RATE) for row in read_jsonl(folder / "test.jsonl")
+    ]
 
 
 @dataclass

@@ -25,6 +25,7 @@ LOWEST_RATE, HIGHEST_RATE = 4_000, 768_000
 _MAX_CHANNELS = 64
 _BLOCK_FRAMES = 1 << 18
 # FFmpeg also reads playlists, which would let a file make it open other files and URLs.
+_SECONDS_BEFORE_SEEK = 1.0  # A lossy decoder needs the frames before the one that is wanted.
 _CONTAINERS = "aac,amr,asf,matroska,mov,mp3,ogg,wav"
 
 
@@ -107,18 +108,28 @@ def _check_finite(samples: Samples) -> None:
 def _decoding(clip: Clip) -> Iterator[tuple[int, Iterator[Samples]]]:
     """The file's rate, and the clip as blocks of [time, channels]. Every failure names the clip."""
     try:
-        with clip.path.open("rb") as stream:
-            try:
-                sound = soundfile.SoundFile(stream.fileno(), closefd=False)
-            except soundfile.LibsndfileError:
+        with clip.path.open("rb") as stream, _open_sound(stream) as sound:
+            if sound is None:
                 with clip.path.open("rb") as rewound:
                     yield _container_blocks(rewound, clip)
             else:
-                with sound:
-                    _check_rate(sound.samplerate)
-                    yield sound.samplerate, _sound_blocks(sound, clip)
+                _check_rate(sound.samplerate)
+                yield sound.samplerate, _sound_blocks(sound, clip)
     except (OSError, ValueError, soundfile.LibsndfileError) as error:
         raise AudioError(f"{clip}: {getattr(error, 'strerror', None) or error}") from None
+
+
+@contextmanager
+def _open_sound(stream: BinaryIO) -> Iterator[Any]:
+    """The file as libsndfile reads it, or None if it is one for FFmpeg."""
+    try:
+        sound = soundfile.SoundFile(stream.fileno(), closefd=False)
+    except soundfile.LibsndfileError:
+        yield None
+        return
+    with sound:
+        # Read in blocks, libsndfile's MP3 goes silent for a moment after each one.
+        yield None if sound.format == "MP3" else sound
 
 
 def _frame_range(clip: Clip, rate: int) -> tuple[int, float]:
@@ -138,7 +149,7 @@ def _sound_blocks(sound: Any, clip: Clip) -> Iterator[Samples]:
 
 
 def _container_blocks(stream: BinaryIO, clip: Clip) -> tuple[int, Iterator[Samples]]:
-    """Decode what libsndfile does not know: M4A and the other formats of phones and cameras."""
+    """Decode MP3, M4A and the other formats of phones and cameras."""
     import av
 
     try:
@@ -152,10 +163,15 @@ def _container_blocks(stream: BinaryIO, clip: Clip) -> tuple[int, Iterator[Sampl
     def blocks() -> Iterator[Samples]:
         start, stop = _frame_range(clip, rate)
         to_float = av.AudioResampler(format="fltp", rate=rate)
-        position = 0
+        tick, origin = float(track.time_base or 1 / rate), track.start_time or 0
+        position = None if clip.offset > _SECONDS_BEFORE_SEEK else 0
         try:
             with container:
+                if position is None:
+                    container.seek(origin + int((clip.offset - _SECONDS_BEFORE_SEEK) / tick), stream=track)
                 for frame in container.decode(track):
+                    if position is None:
+                        position = round(((frame.pts or 0) - origin) * tick * rate)
                     for converted in to_float.resample(frame):
                         block = converted.to_ndarray().T.astype(np.float32)
                         block_start, position = position, position + len(block)

@@ -8,7 +8,7 @@ import sys
 
 import typer
 
-from newaconf.cli import data, models, transcripts
+from newaconf.cli import data, models, recipe, transcripts
 from newaconf.errors import UserError
 
 app = typer.Typer(
@@ -28,6 +28,7 @@ for command in (
     transcripts.score,
 ):
     app.command()(command)
+app.add_typer(recipe.app, name="recipe", hidden=True)
 
 
 class _StandardError(logging.Handler):

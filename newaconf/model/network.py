@@ -1,6 +1,6 @@
 """A whole model: front end, encoder and head, with the tokenizer that names the head's rows."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Self
 
 import torch
@@ -24,16 +24,29 @@ class Model(nn.Module):
 
     @classmethod
     def from_weights(
-        cls, config: ModelConfig, tokenizer: Tokenizer, weights: Mapping[str, Tensor], source: object
+        cls,
+        config: ModelConfig,
+        tokenizer: Tokenizer,
+        weights: Mapping[str, Tensor],
+        source: object,
+        stored_name: Callable[[str], str] = str,
     ) -> Self:
-        """A model that holds exactly `weights`, ready for inference. `source` is named in errors."""
+        """A model that holds exactly `weights`, ready for inference. `source` is named in errors.
+
+        `stored_name` gives the key in `weights` for each of the model's own names. Axes of size one may
+        differ, since a convolution that is one frame wide is a linear layer.
+        """
         try:
             with torch.device("meta"):  # Nothing is allocated for sizes that the weights do not bear out.
                 model = cls(config, tokenizer)
         except (RuntimeError, TypeError, OverflowError):
             raise UserError(f"{source}: its configuration describes a model too large to exist.") from None
-        _check_weights(weights, model.state_dict(), source)
-        model.load_state_dict({name: tensor.float() for name, tensor in weights.items()}, assign=True)
+        slots = model.state_dict()
+        _check_weights(weights, {stored_name(name): slot for name, slot in slots.items()}, source)
+        filled = {
+            name: weights[stored_name(name)].float().reshape(slot.shape) for name, slot in slots.items()
+        }
+        model.load_state_dict(filled, assign=True)
         return model.eval()
 
     @property
@@ -75,7 +88,7 @@ def _check_weights(found: Mapping[str, Tensor], expected: Mapping[str, Tensor], 
         "has tensors that do not fit its configuration and tokenizer": [
             f"{name} is {list(found[name].shape)}, not {list(tensor.shape)}"
             for name, tensor in expected.items()
-            if name in found and found[name].shape != tensor.shape
+            if name in found and found[name].squeeze().shape != tensor.squeeze().shape
         ],
         # NaN and infinity both survive a sum, which is far quicker than testing each value.
         "has tensors that hold NaN or infinity": [

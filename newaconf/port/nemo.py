@@ -12,7 +12,7 @@ from newaconf.model.network import Model
 from newaconf.port.checkpoint import Checkpoint, read_checkpoint
 from newaconf.port.nemo_config import model_settings
 from newaconf.port.nemo_section import Section
-from newaconf.port.nemo_weights import rename_weights
+from newaconf.port.nemo_weights import nemo_name, used_tensors
 from newaconf.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ def port_nemo(path: Path, tokenizer_path: Path | None = None) -> Model:
     except UserError as error:
         raise UserError(f"Cannot port {path}: {error}") from None
     config = settings.build(ModelConfig, values | {"source_sha256": file_sha256(path)}, path)
-    return Model.from_weights(config, tokenizer, rename_weights(checkpoint.tensors), path)
+    return Model.from_weights(config, tokenizer, used_tensors(checkpoint.tensors), path, nemo_name)
 
 
 def _tokenizer(checkpoint: Checkpoint, given: Path | None) -> Tokenizer:

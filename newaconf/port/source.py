@@ -20,9 +20,7 @@ def open_model(source: str | os.PathLike[str], *, tokenizer: Path | None = None)
         raise UserError(f"{source} does not exist. Give a model folder, a .nemo or .ckpt file, or a Hub id.")
     if is_model_folder(path):
         if tokenizer:
-            raise UserError(
-                f"{source} is a model folder and has its tokenizer. To change it, train with another."
-            )
+            raise UserError(f"{source} is a model folder, which has its own tokenizer.")
         return load_model(path)
     if path.is_file():
         return port_nemo(path, tokenizer)

@@ -71,7 +71,7 @@ class RunFolder:
             yield
 
     def holds_this_run(self, config: TrainConfig, inputs: Mapping[str, Any], *, overwrite: bool) -> bool:
-        """Whether the folder's work was begun with these settings and inputs. Other work needs `overwrite`."""
+        """Whether its work was begun with these settings and inputs. Other work needs `overwrite`."""
         if self._identity.is_file():
             differences = self._differences(config, inputs)
             if not differences:

@@ -93,6 +93,6 @@ def _optimisers(model: Model, config: OptimiserConfig) -> list[torch.optim.Optim
     matrices = [layer.weight for layer in linear_layers] if config.name == "muon" else []
     taken = set(matrices)
     rest = [parameter for parameter in model.parameters() if parameter not in taken]
-    betas = (config.beta1, config.beta2)
+    betas = (float(config.beta1), float(config.beta2))
     adamw = torch.optim.AdamW(rest, lr=0.0, betas=betas, weight_decay=config.weight_decay, fused=True)
     return [adamw, Muon(matrices, 0.0, config.weight_decay)] if matrices else [adamw]

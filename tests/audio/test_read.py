@@ -1,0 +1,74 @@
+import av
+import numpy as np
+import pytest
+import soundfile
+
+from newaconf.audio.read import AudioError, Clip, measure_seconds, read_audio, to_samples
+from tests.helpers import RATE, noise
+
+
+def sine(rate, seconds=1.0, hz=440):
+    return (0.5 * np.sin(2 * np.pi * hz * np.arange(round(rate * seconds)) / rate)).astype(np.float32)
+
+
+def write_m4a(path, samples, rate):
+    with av.open(path, "w") as container:
+        stream = container.add_stream("aac", rate=rate, layout="stereo")
+        frame = av.AudioFrame.from_ndarray(np.stack([samples, samples]), format="fltp", layout="stereo")
+        frame.sample_rate, frame.pts = rate, 0
+        container.mux([*stream.encode(frame), *stream.encode(None)])
+
+
+@pytest.mark.parametrize(
+    ("rate", "channels", "subtype"),
+    [(8000, 1, "PCM_U8"), (16000, 2, "PCM_16"), (44100, 2, "PCM_24"), (96000, 6, "FLOAT")],
+)
+def test_any_rate_depth_and_channel_count(tmp_path, rate, channels, subtype):
+    path = tmp_path / "मेरो सः 1.WAV"
+    soundfile.write(path, np.tile(sine(rate)[:, None], channels), rate, subtype)
+    np.testing.assert_allclose(read_audio(Clip(path), RATE)[200:-200], sine(RATE)[200:-200], atol=0.02)
+    assert measure_seconds(Clip(path)) == 1
+
+
+@pytest.mark.parametrize("suffix", ["mp3", "flac", "opus", "m4a"])
+def test_compressed_formats_whole_and_in_part(tmp_path, suffix):
+    path, rate, seconds = tmp_path / f"clip.{suffix}", 48000, 7  # Longer than a block.
+    if suffix == "m4a":
+        write_m4a(path, sine(rate, seconds), rate)
+    else:
+        soundfile.write(path, sine(rate, seconds), rate, *(["OPUS", None, "OGG"] if suffix == "opus" else []))
+    expected = sine(RATE, seconds)
+    whole, part = read_audio(Clip(path), RATE), read_audio(Clip(path, 3.001, 0.5), RATE)
+    np.testing.assert_allclose(whole[2000 : len(expected) - 2000], expected[2000:-2000], atol=0.06)
+    np.testing.assert_allclose(part[50:-50], expected[48016:56016][50:-50], atol=0.06)
+
+
+def test_arrays_in_either_layout_and_as_integers():
+    mono = noise(4000)
+    stereo = np.stack([2 * mono, 0 * mono])
+    for array in (stereo, stereo.T, mono[None], mono.astype(np.float64), (mono * 2**31).astype(np.int32)):
+        np.testing.assert_allclose(to_samples(array, RATE, RATE), mono, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("samples", "clip", "reason"),
+    [
+        (np.zeros(0), {}, "no samples"),
+        (np.array([0.1, np.nan, 0.2]), {}, "NaN or infinite"),
+        (np.zeros(RATE), {"offset": 2.0}, "past the end"),
+    ],
+)
+def test_unusable_audio_names_the_file_and_the_reason(tmp_path, samples, clip, reason):
+    soundfile.write(tmp_path / "bad.wav", samples, RATE, "FLOAT")
+    for read in (measure_seconds, lambda clip: read_audio(clip, RATE)):
+        with pytest.raises(AudioError, match=f"bad.wav.*{reason}"):
+            read(Clip(tmp_path / "bad.wav", **clip))
+
+
+@pytest.mark.parametrize("content", [b"", b"RIFF", b"hello " * 100, b"ffconcat version 1.0\nfile real.wav\n"])
+def test_what_is_not_audio_is_refused_and_a_playlist_is_not_followed(tmp_path, content, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    soundfile.write("real.wav", sine(RATE), RATE)
+    (tmp_path / "clip.m4a").write_bytes(content)
+    with pytest.raises(AudioError, match="not an audio file"):
+        read_audio(Clip(tmp_path / "clip.m4a"), RATE)

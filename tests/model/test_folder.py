@@ -1,0 +1,61 @@
+import json
+
+import pytest
+import torch
+
+import newaconf
+from newaconf.errors import UserError
+from newaconf.model.folder import load_model, save_model
+from tests.helpers import snapshot, tiny_model
+
+
+@pytest.fixture
+def folder(tmp_path):
+    save_model(tiny_model(edges="reflect"), tmp_path / "model")
+    return tmp_path / "model"
+
+
+def test_a_folder_gives_back_the_model(folder):
+    saved, loaded = tiny_model(edges="reflect"), load_model(folder)
+    assert {path.name for path in folder.iterdir()} == {"config.json", "model.safetensors", "tokenizer.model"}
+    assert (loaded.config, loaded.tokenizer.pieces) == (saved.config, saved.tokenizer.pieces)
+    torch.testing.assert_close(loaded.state_dict(), saved.state_dict(), atol=0, rtol=0)
+
+
+def test_another_model_replaces_it_only_when_asked(folder):
+    before = snapshot(folder)
+    save_model(tiny_model(edges="reflect"), folder)
+    with pytest.raises(UserError, match="already exists"):
+        save_model(tiny_model(seed=1), folder)
+    assert snapshot(folder) == before
+    save_model(tiny_model(seed=1), folder, overwrite=True)
+    assert torch.equal(load_model(folder).ctc_head.weight, tiny_model(seed=1).ctc_head.weight)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"format_version": 99}, "Upgrade newaconf"),
+        ({"encoder": {"layers": 10**9}}, "at most 256"),
+        ({"encoder": {"layers": 2, "width": 2**20}}, "do not fit"),
+        ({"encoder": {"layers": 2, "width": 10**30}}, "too large to exist"),
+        ({"encoder": {"layer": 2}}, "Did you mean 'layers'"),
+    ],
+)
+def test_a_configuration_that_does_not_fit_is_refused(folder, change, message):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    with pytest.raises(UserError, match=message):
+        load_model(folder)
+
+
+def test_cut_off_weights_are_refused(folder):
+    path = folder / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:-100])
+    with pytest.raises(UserError, match="cut short"):
+        load_model(folder)
+
+
+def test_an_experiment_folder_points_to_its_model(folder):
+    with pytest.raises(UserError, match=r"Its model is .*model"):
+        newaconf.load(folder.parent)

@@ -1,0 +1,51 @@
+"""Ported models against what NeMo itself computed."""
+
+import numpy as np
+import pytest
+import torch
+
+import newaconf
+from newaconf.audio.read import Clip, read_audio
+from newaconf.model.frontend import LogMel
+from newaconf.model.padding import pad
+from tests.helpers import RATE, read_jsonl
+
+CHECKPOINTS = ["nepconformer/small.nemo", "nepconformer/small.ckpt", "nemo3/small.nemo"]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+@pytest.mark.parametrize("name", CHECKPOINTS)
+@torch.no_grad()
+def test_features_encoder_and_log_probs_in_one_padded_batch(cli, shared, tmp_path, name):
+    source = shared / "checkpoints" / name
+    assert cli("convert", source, tmp_path / "model").status == 0
+    asr, expected = newaconf.load(tmp_path / "model", device="cpu"), np.load(source.parent / "expected.npz")
+    paths = sorted((shared / "data/slr54").rglob("*.flac"), key=lambda path: path.name)[:4]
+    batch = pad([torch.from_numpy(read_audio(Clip(path), RATE)) for path in paths], asr.model.device)
+    (features, feature_lengths), encoded = asr.model.frontend(*batch), asr.model(*batch)
+    for index, path in enumerate(paths):
+        found = {
+            "features": features[index, : feature_lengths[index]],
+            "encoder": encoded.frames[index, : encoded.lengths[index]],
+            "log_probs": asr.log_probs(path),
+        }
+        for kind, values in found.items():
+            np.testing.assert_allclose(values, expected[f"{path.stem}.{kind}"], atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("batch_size", [1, 32])
+@pytest.mark.parametrize("name", CHECKPOINTS)
+def test_transcripts(shared, slr43_test_audio, name, batch_size, device):
+    source = shared / "checkpoints" / name
+    transcripts = newaconf.load(source, device=device).transcribe(
+        slr43_test_audio, RATE, batch_size=batch_size
+    )
+    assert [each.text for each in transcripts] == [
+        row["ctc"] for row in read_jsonl(source.parent / "expected.jsonl")
+    ]
+
+
+def test_our_own_window_and_filters_are_nemos(shared):
+    ported = newaconf.load(shared / "checkpoints/nemo3", device="cpu").model.frontend
+    torch.testing.assert_close(LogMel(ported.config).state_dict(), ported.state_dict(), atol=1e-7, rtol=0)

@@ -1,0 +1,143 @@
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from newaconf.model.folder import load_model, save_model
+from tests.helpers import ROOT, read_jsonl, snapshot, tiny_model, tone_corpus, write_jsonl
+
+
+def run(recipe, *options, cwd):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    command = [ROOT / "recipes" / recipe / "run.sh", *map(str, options)]
+    environment = os.environ | {"PATH": path, "HF_HUB_OFFLINE": "1"}
+    return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, encoding="utf-8")
+
+
+def final_cer(done):
+    assert done.returncode == 0, done.stderr
+    return float(re.fullmatch(r"Test CER (\S+), WER \S+", done.stdout.splitlines()[-1])[1])
+
+
+CORPUS, EXP = "मेरो corpus $(x)", "my exp"
+OPTIONS = ["--corpus", CORPUS, "--pretrained", "source", "--exp-dir", EXP, "--config", "short.yaml"]
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("recipe")
+    for seed, split in enumerate(("train", "dev", "test")):
+        manifest = tone_corpus(folder / CORPUS, 8, seed, split)
+    write_jsonl(manifest, [*read_jsonl(manifest), {"audio_filepath": "gone.wav", "text": "क"}])
+    save_model(tiny_model(), folder / "source")
+    (folder / "short.yaml").write_text("epochs: 2\n")
+    final_cer(run("nepali", *OPTIONS, cwd=folder))
+    return folder
+
+
+@pytest.fixture
+def work(finished, tmp_path):
+    """A finished experiment and its inputs, moved to another folder."""
+    return shutil.copytree(finished, tmp_path / "moved")
+
+
+def test_it_goes_on_past_a_failed_clip_and_counts_it(finished):
+    assert re.search(r"\| trained \| test \|.*\| 9 \| 1 \|", (finished / EXP / "RESULTS.md").read_text())
+    assert {path.name for path in finished.iterdir()} == {CORPUS, EXP, "source", "short.yaml"}
+
+
+@pytest.mark.parametrize("options", [OPTIONS, [*OPTIONS, "--stage", 3], [*OPTIONS[4:], "--stage=3"]])
+def test_a_second_run_gives_the_same_results_without_training_again(work, options):
+    before = (work / EXP / "RESULTS.md").read_text()
+    done = run("nepali", *options, cwd=work)
+    assert "already finished" in done.stderr
+    assert done.stdout.endswith(before)
+
+
+def change_corpus(work):
+    write_jsonl(work / CORPUS / "train.jsonl", read_jsonl(work / CORPUS / "train.jsonl")[1:])
+
+
+def change_pretrained(work):
+    save_model(tiny_model(seed=1), work / "source", overwrite=True)
+
+
+def change_config(work):
+    (work / "short.yaml").write_text("epochs: 3\n")
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "message"),
+    [
+        (change_corpus, [], "already exists"),
+        (change_corpus, ["--stage", 3], "--stage 0 first"),
+        (change_pretrained, ["--stage", 3], "--stage 2 first"),
+        (change_config, ["--stage", 3], "differs from this one in: epochs"),
+        (change_config, ["--stage", 5], "--stage 3 first"),
+        (None, ["--stage", 3, "--pretrained", "none"], "--stage 2 first"),
+        (None, ["--stage", 2, "--pretrained", "none"], "began from a pretrained model"),
+        (None, ["--stage", 3, "--tokenizer-size", 9], "--stage 1 first"),
+    ],
+)
+def test_changed_inputs_get_no_stale_answer_and_cost_no_work(work, change, options, message):
+    before = snapshot(work / EXP)
+    if change:
+        change(work)
+    done = run("nepali", *OPTIONS, *options, cwd=work)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert message in done.stderr
+    assert snapshot(work / EXP) == before
+
+
+def test_overwriting_trains_again_and_takes_the_old_results_away(work):
+    (work / "short.yaml").write_text("epochs: 1\nencoder: {layers: 1}\n")
+    options = ["--stage", 2, "--stop_stage", 3, "--pretrained", "none", "--overwrite", "true"]
+    assert run("nepali", *OPTIONS, *options, cwd=work).returncode == 0
+    assert load_model(work / EXP / "model").config.encoder.layers == 1
+    assert not (work / EXP / "RESULTS.md").exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--stag", 3], "no option --stag"),
+        (["--PATH", "x"], "no option --PATH"),
+        (["--stage"], "needs a value"),
+        (["--corpus", "--stage", 1], "needs a value"),
+        (["--stage", "x[$(touch ran)]"], "a number"),
+        (["--stage", 3, "--stop-stage", 1], "comes before"),
+        (["--demo", "yes"], "--demo true or --demo false"),
+        (["corpus"], "not an option"),
+        (["--stage", 3], "--stage 0 first"),
+        ([], "Cannot fetch ilprl-docse/Nwacha_Muna_A_Newari_ASR_Dataset"),
+    ],
+)
+def test_a_mistake_says_what_to_do_and_writes_nothing(tmp_path, options, message):
+    done = run("newari", *options, cwd=tmp_path)
+    assert done.returncode == 1
+    assert message in done.stderr
+    assert not list(tmp_path.iterdir())
+
+
+def test_help_lists_stages_and_options(tmp_path):
+    done = run("nepali", "--help", cwd=tmp_path)
+    assert re.search(r"3: fine-tune.*--stop-stage.*--pretrained[^\n]*default: none", done.stdout, re.DOTALL)
+
+
+def test_the_demo_learns_sentences_that_it_did_not_train_on(tmp_path):
+    done = run("newari", "--demo", "true", cwd=tmp_path)
+    assert final_cer(done) < 30
+    assert "- 0.0% of the test sentences" in done.stdout
+    assert "| pretrained, untouched | test |" in done.stdout
+    assert sum(map(len, snapshot(ROOT / "recipes/newari/demo").values())) <= 3_000_000
+
+
+@pytest.mark.slow
+def test_fine_tuning_on_real_nepali_beats_the_checkpoint(shared, tmp_path):
+    checkpoint = shared / "checkpoints/nepconformer/small.ckpt"
+    done = run("nepali", "--corpus", shared / "data/slr43", "--pretrained", checkpoint, cwd=tmp_path)
+    assert final_cer(done) < 32.66

@@ -1,0 +1,57 @@
+import numpy as np
+import pytest
+import soundfile
+import torch
+
+import newaconf
+from newaconf import recognizer
+from newaconf.audio.read import AudioError
+from newaconf.errors import UserError
+from tests.helpers import RATE, noise, read_jsonl, tiny_model
+
+
+@pytest.fixture
+def asr():
+    return recognizer.Recognizer(tiny_model(), "cpu")
+
+
+def test_paths_arrays_tensors_and_pairs_give_upstreams_transcript(shared):
+    asr = newaconf.load(shared / "checkpoints/nemo3")
+    row = read_jsonl(shared / "checkpoints/nemo3/expected.jsonl")[0]
+    path = shared / "data/slr43" / row["audio_filepath"]
+    samples, rate = soundfile.read(path)
+    forms = [path, str(path), (samples, rate), (torch.tensor(np.stack([samples, samples])), rate)]
+    transcripts = [
+        *map(asr.transcribe, forms),
+        *asr.transcribe(forms),
+        asr.transcribe(samples, sample_rate=rate),
+    ]
+    assert {transcript.text for transcript in transcripts} == {row["ctc"]}
+
+
+def test_order_is_kept_across_pools_and_a_bad_clip_costs_only_itself(asr, monkeypatch):
+    monkeypatch.setattr(recognizer, "_POOL_SECONDS", 2)
+    clips = [noise(size, size) for size in np.random.default_rng(0).integers(800, RATE, 20)]
+    expected = [asr.transcribe(clip, RATE).text for clip in clips]
+    assert len(set(expected)) > 10
+    bad = {3: np.full(900, np.inf), 7: noise(900) * 1e30, 19: "missing.wav"}
+    transcripts = asr.transcribe(
+        [bad.get(index, clip) for index, clip in enumerate(clips)], RATE, batch_size=3
+    )
+    assert [each.text for each in transcripts] == [
+        "" if i in bad else text for i, text in enumerate(expected)
+    ]
+    assert [index for index, each in enumerate(transcripts) if each.error] == list(bad)
+
+
+def test_one_bad_clip_raises(asr):
+    with pytest.raises(AudioError, match="longer than 120 s"):
+        asr.transcribe(np.zeros(121 * RATE), RATE)
+    with pytest.raises(UserError, match="needs its rate"):
+        asr.transcribe(noise(RATE))
+
+
+def test_a_clip_shorter_than_a_frame_has_no_text(asr):
+    assert asr.transcribe(noise(100), RATE) == recognizer.Transcript("")
+    assert asr.log_probs(noise(100), RATE).shape == (0, 7)
+    assert asr.transcribe([]) == []

@@ -1,0 +1,56 @@
+import pytest
+
+from newaconf.errors import UserError
+from newaconf.train.config import load_config
+from newaconf.train.schedule import Schedule
+
+
+def test_set_beats_the_file_which_beats_the_default(tmp_path):
+    (tmp_path / "c.yaml").write_bytes(b"\xef\xbb\xbfepochs: 3\r\nseed: 4\r\nencoder:\r\n  width: 90\r\n")
+    changes = ["epochs=5", "encoder.heads=3", "optimiser.learning_rate=1e-4"]
+    config = load_config(str(tmp_path / "c.yaml"), changes, fine_tuning=False)
+    assert (config.epochs, config.seed, config.optimiser.learning_rate) == (5, 4, 1e-4)
+    assert (config.encoder.width, config.encoder.heads, config.encoder.layers) == (90, 3, 6)
+
+
+@pytest.mark.parametrize(
+    ("assignment", "message"),
+    [
+        ("optimiser.learning_rte=1", "unknown key 'optimiser.learning_rte'. Did you mean 'learning_rate'"),
+        ("epochs=2.5", "'epochs' must be a whole number"),
+        ("epochs=true", "'epochs' must be a whole number"),
+        ("epochs=0", "'epochs' must be at least 1"),
+        ("dropout=.nan", "'dropout' must be a number"),
+        ("precision=fp61", "Did you mean 'fp16'"),
+        ("optimiser=muon", "'optimiser' must hold"),
+        ("epochs", "key=value"),
+        ("encoder.layers=3", "'encoder' shapes a new model"),
+    ],
+)
+def test_a_bad_setting_is_named(assignment, message):
+    with pytest.raises(UserError, match=message):
+        load_config("default", [assignment], fine_tuning=True)
+
+
+def test_a_key_given_twice_is_refused(tmp_path):
+    (tmp_path / "c.yaml").write_text("optimiser:\n  name: muon\nseed: 1\noptimiser:\n  beta1: 0.8\n")
+    with pytest.raises(UserError, match=r"c.yaml:4: .*'optimiser' is given twice"):
+        load_config(str(tmp_path / "c.yaml"), fine_tuning=True)
+
+
+def test_the_papers_schedule_on_a_corpus_of_the_papers_size():
+    config = load_config("paper", fine_tuning=True)
+    schedule = Schedule([16.7] * 75 + [3.2] * 4500, config, width=256)
+    assert (config.precision, config.keep_tokenizer, schedule.total_steps) == ("fp32", True, 7200)
+    assert [sum(map(len, step)) for step in schedule.steps(0)[:-1]].count(64) >= 70
+    rates = [schedule.learning_rate(step) for step in (1499, 3000, 5100, 7200)]
+    assert rates == pytest.approx([5e-5, 1e-4, 5.05e-5, 1e-6])
+
+
+@pytest.mark.parametrize(("clips", "epochs"), [(20, 100), (1200, 50), (30_000, 30)])
+def test_the_default_schedule_follows_the_corpus(clips, epochs):
+    schedule = Schedule([4.0] * clips, load_config(fine_tuning=True), width=256)
+    assert schedule.epochs == epochs
+    assert max(range(schedule.total_steps), key=schedule.learning_rate) == pytest.approx(
+        schedule.total_steps / 10, abs=1
+    )

@@ -1,0 +1,160 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+import soundfile
+import yaml
+
+from newaconf.model.folder import load_model, save_model
+from newaconf.train import loop
+from newaconf.train.run_folder import RunFolder
+from tests.helpers import (
+    RATE,
+    TINY_ENCODER,
+    noise,
+    read_jsonl,
+    snapshot,
+    tiny_model,
+    tone_corpus,
+    write_jsonl,
+)
+
+
+@pytest.fixture
+def train(cli, tmp_path, monkeypatch):
+    """`newaconf train` in a folder that holds a corpus of tones."""
+    tone_corpus(tmp_path / "work/data", 12)
+    tone_corpus(tmp_path / "work/data", 6, seed=1, name="dev")
+    settings = {"epochs": 3, "batch_seconds": 4, "encoder": TINY_ENCODER}
+    (tmp_path / "work/tiny.yaml").write_text(yaml.safe_dump(settings))
+    monkeypatch.chdir(tmp_path / "work")
+
+    def run(*options, out="exp", config="tiny.yaml", device="cpu"):
+        inputs = ["--train", "data/train.jsonl", "--dev", "data/dev.jsonl", "--config", config]
+        return cli("train", *inputs, "--out", out, "--device", device, *options)
+
+    return run
+
+
+@pytest.fixture
+def work(tmp_path):
+    return tmp_path / "work"
+
+
+def assert_same_run(first, second):
+    assert snapshot(first / "model") == snapshot(second / "model")
+    logs = ([row | {"minutes": 0} for row in read_jsonl(run / "metrics.jsonl")] for run in (first, second))
+    assert next(logs) == next(logs)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_it_learns_and_its_dev_cer_is_what_score_gives(train, cli, work, device):
+    tone_corpus(work / "data", 60)
+    save_model(tiny_model(), work / "start")
+    settings = ["--set", "epochs=12", "--set", "batch_seconds=4"]
+    assert train("--init", "start", *settings, config="default", device=device).status == 0
+    cli("transcribe", "exp/model", "data/dev.jsonl", "-o", "hyp.jsonl")
+    cer = json.loads(cli("score", "hyp.jsonl", "--json").out)["cer"]
+    assert cer == pytest.approx(
+        min(row["dev_cer"] for row in read_jsonl(work / "exp/metrics.jsonl")), abs=1e-4
+    )
+    assert cer < 10
+
+
+def test_the_model_is_the_best_epoch_and_not_the_last(train, work, monkeypatch):
+    heads, answers = [], iter(["", "क", ""])
+
+    def score_dev(self):
+        heads.append(self.model.ctc_head.bias.tolist())
+        return loop.score(["क"], [next(answers)])
+
+    monkeypatch.setattr(loop.Loop, "_score_dev", score_dev)
+    train()
+    assert load_model(work / "exp/model").ctc_head.bias.tolist() == heads[1] != heads[2]
+
+
+def test_a_run_stopped_at_every_step_and_moved_ends_as_an_unbroken_one(train, work, tmp_path, monkeypatch):
+    train(out=tmp_path / "unbroken")
+    assert "Stopped at the time limit, at step 1 of" in train("--max-hours", 0).err
+    assert load_model(work / "exp/model").config.encoder.width == 32
+    moved = shutil.move(work, tmp_path / "moved")
+    monkeypatch.chdir(moved)
+    for path in (*(moved / "data").iterdir(), moved / "data"):
+        path.chmod(0o555)
+    inputs = snapshot(moved / "data")
+    for _ in range(read_jsonl(tmp_path / "unbroken/metrics.jsonl")[-1]["step"] - 1):
+        assert "Resuming" in train("--max-hours", 0).err
+    assert_same_run(moved / "exp", tmp_path / "unbroken")
+    assert "already finished" in train().err
+    assert snapshot(moved / "data") == inputs
+
+
+@pytest.mark.parametrize("saves_before_the_kill", [0, 1, 2])
+def test_a_run_killed_before_a_save_resumes_to_the_same_end(train, work, monkeypatch, saves_before_the_kill):
+    train(out="unbroken")
+    save = RunFolder.save
+
+    def save_or_die(self, progress, state):
+        if len(progress.epochs) > saves_before_the_kill:
+            raise KeyboardInterrupt
+        save(self, progress, state)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(RunFolder, "save", save_or_die)
+        assert train().status != 0
+    assert not (work / "exp/model").exists()
+    train()
+    assert_same_run(work / "exp", work / "unbroken")
+
+
+@pytest.mark.parametrize("change", ["optimiser.beta1", "training clips", "dev clips"])
+def test_another_run_in_the_same_folder_is_refused_until_asked(train, work, change):
+    train()
+    before = snapshot(work / "exp")
+    options = ["--set", "optimiser.beta1=0.5"] if change == "optimiser.beta1" else []
+    if change == "training clips":
+        soundfile.write(work / "data/train0.wav", noise(RATE), RATE)
+    if change == "dev clips":
+        write_jsonl(work / "data/dev.jsonl", read_jsonl(work / "data/dev.jsonl")[1:])
+    assert f"differs from this one in: {change}." in train(*options).err
+    assert snapshot(work / "exp") == before
+    assert "Epoch 1/3" in train(*options, "--overwrite").err
+
+
+def test_a_model_of_unknown_origin_is_kept_and_so_is_the_one_that_a_run_starts_from(train, work):
+    save_model(tiny_model(), work / "exp/model")
+    before = snapshot(work / "exp/model")
+    assert "unknown origin" in train().err
+    assert "which it starts from" in train("--init", "exp/model", "--overwrite", config="default").err
+    assert snapshot(work / "exp/model") == before
+
+
+def test_two_runs_cannot_share_a_folder(train, work):
+    with RunFolder(work / "exp").locked():
+        assert "Another run is training" in train().err
+
+
+def test_clips_that_cannot_be_used_are_listed_with_their_reasons(train, work):
+    soundfile.write(work / "data/nan.wav", np.full(RATE, np.nan), RATE, "FLOAT")
+    soundfile.write(work / "data/long.wav", noise(31 * RATE), RATE)
+    bad = {
+        "No such file": {"audio_filepath": "gone.wav", "text": "क"},
+        "NaN": {"audio_filepath": "nan.wav", "text": "क"},
+        "max_clip_seconds": {"audio_filepath": "long.wav", "text": "क"},
+        "too short for its text": {"audio_filepath": "train0.wav", "text": "क " * 40},
+        "empty": {"audio_filepath": "train0.wav", "text": "।"},
+    }
+    write_jsonl(work / "data/train.jsonl", [*read_jsonl(work / "data/train.jsonl"), *bad.values()])
+    assert train().status == 3
+    for (reason, row), listed in zip(bad.items(), read_jsonl(work / "exp/skipped.jsonl"), strict=True):
+        assert reason in listed.pop("error")
+        assert listed == row | {"split": "train"}
+    assert {row["skipped_steps"] for row in read_jsonl(work / "exp/metrics.jsonl")} == {0}
+
+
+def test_a_run_that_diverges_stops_and_leaves_no_model(train, work):
+    outcome = train("--set", "optimiser.learning_rate=1e30", "--set", "epochs=20")
+    assert outcome.status == 1
+    assert "not finite" in outcome.err
+    assert not (work / "exp/model").exists()

@@ -1,0 +1,48 @@
+import pytest
+import torch
+
+import newaconf
+from newaconf.recognizer import Recognizer
+from newaconf.text.normalise import TextConfig
+from newaconf.text.tokenizer import Tokenizer
+from newaconf.train.config import load_config
+from newaconf.train.start import starting_model
+from newaconf.train.transfer import with_tokenizer
+from tests.helpers import RATE, read_jsonl, tiny_model
+
+
+def test_rows_move_by_piece_and_new_pieces_start_from_their_fewest_parts():
+    old = tiny_model(["<unk>", "▁", "क", "ा", "म", "▁क", "ाम"])
+    sources = {
+        "म": [4],
+        "<unk>": [0],
+        "▁काम": [5, 6],
+        "मा": [4, 3],
+        "ळा": [3],
+        "ळ": range(7),
+        "▁ळ": range(7),
+        "▁": [1],
+    }
+    new = with_tokenizer(old, Tokenizer.from_pieces(list(sources)), TextConfig())
+    for leaf in ("weight", "bias"):
+        before = getattr(old.ctc_head, leaf)
+        expected = [*(before[list(rows)].mean(0) for rows in sources.values()), before[7]]
+        torch.testing.assert_close(getattr(new.ctc_head, leaf), torch.stack(expected))
+
+
+def test_shuffled_pieces_and_added_characters_leave_the_transcripts_alone(shared, slr43_test_audio):
+    upstream = shared / "checkpoints/nemo3"
+    model = newaconf.load(upstream, device="cpu").model
+    shuffled = Tokenizer.from_pieces(model.tokenizer.pieces[::-1]).covering(["ॐ abc"])
+    asr = Recognizer(with_tokenizer(model, shuffled, TextConfig()))
+    expected = [row["ctc"] for row in read_jsonl(upstream / "expected.jsonl")[:20]]
+    assert [each.text for each in asr.transcribe(slr43_test_audio[:20], RATE)] == expected
+
+
+@pytest.mark.parametrize(("preset", "pieces"), [("default", "▁गकळ"), ("paper", "▁कखगमळ")])
+def test_the_papers_preset_keeps_the_tokenizer_and_either_gains_what_it_lacks(tmp_path, preset, pieces):
+    (tmp_path / "new.model").write_bytes(Tokenizer.from_pieces(["<unk>", "▁", "ग", "क"]).serialised)
+    model = starting_model(
+        ["कळ।"], load_config(preset, fine_tuning=True), tiny_model(), tmp_path / "new.model"
+    )
+    assert model.tokenizer.pieces == ("<unk>", *pieces)
