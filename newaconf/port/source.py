@@ -38,7 +38,7 @@ def open_model(source: str | os.PathLike[str], *, tokenizer: Path | None = None)
 
 
 def _checkpoints(folder: Path) -> list[Path]:
-    """The `.nemo` files, which carry their tokenizer, or else the `.ckpt` files. The top level comes first."""
+    """The `.nemo` files, which carry their tokenizer, or else the `.ckpt`s. The top level comes first."""
     for pattern in ("*.nemo", "*.ckpt", "**/*.nemo", "**/*.ckpt"):
         if found := sorted(path for path in folder.glob(pattern) if path.is_file() and path.name[0] != "."):
             return found
