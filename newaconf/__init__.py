@@ -15,13 +15,15 @@ __version__ = "0.1.0"
 __all__ = ["UserError", "load"]
 
 
-def load(source: str | PathLike[str], *, device: str | None = None) -> Recognizer:
+def load(
+    source: str | PathLike[str], *, language: str | None = None, device: str | None = None
+) -> Recognizer:
     """Open a model folder, a checkpoint that `newaconf convert` reads, or a Hub id.
 
-    `device` defaults to the best at hand.
+    `language` is needed only for a multilingual checkpoint. `device` defaults to the best at hand.
     """
     # Imported here so that `import newaconf` does not load torch.
     from newaconf.port.source import open_model
     from newaconf.recognizer import Recognizer
 
-    return Recognizer(open_model(source), device)
+    return Recognizer(open_model(source, language=language), device)

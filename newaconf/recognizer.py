@@ -1,12 +1,13 @@
 """Audio in, transcripts out: the one inference path."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from numbers import Real
 from os import PathLike
 from pathlib import Path
-from typing import Any, overload
+from typing import Any, TypeVar, overload
 
 import numpy as np
 import torch
@@ -15,9 +16,11 @@ from torch import Tensor
 from newaconf.audio.read import AudioError, Clip, read_audio, to_samples
 from newaconf.data.batching import sorted_batches
 from newaconf.decode.ctc_greedy import ctc_greedy
+from newaconf.decode.rnnt_greedy import rnnt_greedy
 from newaconf.errors import UserError
+from newaconf.model.config import Head
 from newaconf.model.conformer import Encoded
-from newaconf.model.device import choose_device, exact_convolutions
+from newaconf.model.device import choose_device, exact_float32
 from newaconf.model.network import Model
 from newaconf.model.padding import pad
 from newaconf.progress import track
@@ -25,6 +28,7 @@ from newaconf.settings import require
 
 logger = logging.getLogger(__name__)
 
+Result = TypeVar("Result")
 Array = np.ndarray | Tensor
 Audio = str | PathLike[str] | Clip | Array | tuple[Array, int]
 
@@ -58,77 +62,117 @@ class Recognizer:
         self.sample_rate = model.config.frontend.sample_rate
 
     @overload
-    def transcribe(
-        self, audio: Audio, sample_rate: int | None = ..., *, batch_size: int = ...
-    ) -> Transcript: ...
+    def transcribe(self, audio: Audio, sample_rate: int | None = ..., **options: Any) -> Transcript: ...
     @overload
     def transcribe(
-        self, audio: list[Any], sample_rate: int | None = ..., *, batch_size: int = ...
+        self, audio: list[Any], sample_rate: int | None = ..., **options: Any
     ) -> list[Transcript]: ...
-    def transcribe(
-        self, audio: Audio | list[Any], sample_rate: int | None = None, *, batch_size: int = 32
+    def transcribe(  # type: ignore[misc]
+        self,
+        audio: Audio | list[Any],
+        sample_rate: int | None = None,
+        *,
+        head: Head | None = None,
+        batch_size: int = 32,
     ) -> Transcript | list[Transcript]:
         """Transcribe a path, an array with its `sample_rate`, an `(array, rate)` pair, or a list of these.
 
         One clip that cannot be used raises `AudioError`. In a list it gets a transcript with an `error`,
-        and the rest go on.
+        and the rest go on. `head` is "ctc" or "rnnt", and defaults to the model's choice.
         """
-        require(batch_size >= 1, "'batch_size' must be at least 1.")
+        decode = partial(self.decode, head=self._choose_head(head))
         if isinstance(audio, list) or (isinstance(audio, tuple) and not _is_pair(audio)):
-            results = dict(
-                track(self._transcribe_all(audio, sample_rate, batch_size), "Transcribing", len(audio))
-            )
-            return [results[position] for position in range(len(audio))]
-        (transcript,) = self._transcribe_batch([self._samples(audio, sample_rate)])
-        if transcript.error:
-            raise AudioError(transcript.error)
-        return transcript
+            results = self.map_encoded(audio, decode, sample_rate, batch_size)
+            return [Transcript("", str(each)) if isinstance(each, AudioError) else each for each in results]
+        return self._apply_to_one(audio, decode, sample_rate)
 
-    @torch.no_grad()
     def log_probs(self, audio: Audio, sample_rate: int | None = None) -> Tensor:
         """The CTC head's output for one clip: a CPU tensor [frames, pieces + 1], blank last."""
-        encoded = self._encode([self._samples(audio, sample_rate)])
-        return self.model.ctc_log_probs(encoded.frames[0, : int(encoded.lengths[0])]).cpu()
+        return self._apply_to_one(audio, self.clip_log_probs, sample_rate)
 
-    def _transcribe_all(
-        self, clips: Sequence[Any], sample_rate: int | None, batch_size: int
-    ) -> Iterator[tuple[int, Transcript]]:
-        """Each clip's position and transcript, in the order in which they are finished."""
-        pool: dict[int, Tensor] = {}
+    def decode(self, encoded: Encoded, head: Head) -> list[Transcript]:
+        model = self.model
+        if head == "rnnt" and model.transducer:
+            pieces = rnnt_greedy(model.transducer, encoded.frames, encoded.lengths)
+        else:
+            pieces = ctc_greedy(model.ctc_log_probs(encoded.frames), encoded.lengths)
+        texts = [model.tokenizer.decode(ids) for ids in pieces]
+        if model.danda_head:
+            texts = model.danda_head.punctuate(texts, encoded)
+        return [Transcript(text) for text in texts]
+
+    def clip_log_probs(self, encoded: Encoded) -> list[Tensor]:
+        log_probs = self.model.ctc_log_probs(encoded.frames).cpu()
+        return [clip[:length] for clip, length in zip(log_probs, encoded.lengths.tolist(), strict=True)]
+
+    def map_encoded(
+        self,
+        clips: Sequence[Any],
+        use: Callable[[Encoded], Sequence[Result]],
+        sample_rate: int | None = None,
+        batch_size: int = 32,
+    ) -> list[Result | AudioError]:
+        """For each clip, in order: what `use` makes of it in an encoded batch, or why it failed."""
+        require(batch_size >= 1, "'batch_size' must be at least 1.")
+
+        def finished() -> Iterator[tuple[int, Result | AudioError]]:
+            for pool in self._pools(clips, sample_rate):
+                yield from (
+                    (position, each) for position, each in pool.items() if isinstance(each, AudioError)
+                )
+                readable = {position: each for position, each in pool.items() if isinstance(each, Tensor)}
+                positions, samples = list(readable), list(readable.values())
+                seconds = [len(each) / self.sample_rate for each in samples]
+                for batch in sorted_batches(seconds, MAX_CLIP_SECONDS, batch_size):
+                    results = self._apply([samples[index] for index in batch], use)
+                    yield from zip((positions[index] for index in batch), results, strict=True)
+
+        by_position = dict(track(finished(), "Transcribing", len(clips)))
+        ordered = [by_position[position] for position in range(len(clips))]
+        for failure in (each for each in ordered if isinstance(each, AudioError)):
+            logger.warning("%s", failure)
+        return ordered
+
+    def _choose_head(self, head: Head | None) -> Head:
+        heads = self.model.config.heads
+        require(head in (None, *heads), f"This model has no '{head}' head, only {' and '.join(heads)}.")
+        return head or self.model.config.default_head
+
+    def _pools(
+        self, clips: Sequence[Any], sample_rate: int | None
+    ) -> Iterator[dict[int, Tensor | AudioError]]:
+        pool: dict[int, Tensor | AudioError] = {}
         pooled_samples = 0
         for position, audio in enumerate(clips):
             try:
-                pool[position] = self._samples(audio, sample_rate)
-                pooled_samples += len(pool[position])
+                pool[position] = samples = self._samples(audio, sample_rate)
+                pooled_samples += len(samples)
             except AudioError as error:
-                logger.warning("%s", error)
-                yield position, Transcript("", str(error))
-            if pooled_samples >= _POOL_SECONDS * self.sample_rate or position == len(clips) - 1:
-                yield from self._transcribe_pool(pool, batch_size)
+                pool[position] = AudioError(str(error))  # Afresh: a traceback would hold on to the samples.
+            if pooled_samples >= _POOL_SECONDS * self.sample_rate:
+                yield pool
                 pool, pooled_samples = {}, 0
+        yield pool
 
-    def _transcribe_pool(
-        self, pool: Mapping[int, Tensor], batch_size: int
-    ) -> Iterator[tuple[int, Transcript]]:
-        positions = list(pool)
-        seconds = [len(samples) / self.sample_rate for samples in pool.values()]
-        for batch in sorted_batches(seconds, MAX_CLIP_SECONDS, batch_size):
-            members = [positions[index] for index in batch]
-            yield from zip(members, self._transcribe_batch([pool[member] for member in members]), strict=True)
+    def _apply_to_one(
+        self, audio: Any, use: Callable[[Encoded], Sequence[Result]], sample_rate: int | None
+    ) -> Result:
+        (result,) = self._apply([self._samples(audio, sample_rate)], use)
+        if isinstance(result, AudioError):
+            raise result
+        return result
 
-    @torch.no_grad()
-    def _transcribe_batch(self, clips: Sequence[Tensor]) -> list[Transcript]:
-        encoded = self._encode(clips)
-        pieces = ctc_greedy(self.model.ctc_log_probs(encoded.frames), encoded.lengths)
-        finite = encoded.frames.sum((1, 2)).isfinite().tolist()
+    def _apply(
+        self, clips: Sequence[Tensor], use: Callable[[Encoded], Sequence[Result]]
+    ) -> list[Result | AudioError]:
+        with torch.no_grad(), exact_float32():
+            encoded = self.model(*pad(clips, self.model.device))
+            finite = encoded.frames.sum((1, 2)).isfinite()
+            results = use(encoded._replace(lengths=encoded.lengths * finite))
         return [
-            Transcript(self.model.tokenizer.decode(ids)) if sound else Transcript("", _OVERFLOW)
-            for ids, sound in zip(pieces, finite, strict=True)
+            result if sound else AudioError(_OVERFLOW)
+            for result, sound in zip(results, finite.tolist(), strict=True)
         ]
-
-    def _encode(self, clips: Sequence[Tensor]) -> Encoded:
-        with exact_convolutions():
-            return self.model(*pad(clips, self.model.device))
 
     def _samples(self, audio: Any, sample_rate: int | None) -> Tensor:
         if isinstance(audio, str | PathLike):

@@ -17,10 +17,12 @@ TINY_ENCODER = {"layers": 2, "width": 32, "heads": 2, "kernel_size": 7, "subsamp
 TONES = {"क": 300, "ख": 700, "ग": 1400, "म": 2600}
 
 
-def tiny_model(pieces=("<unk>", "▁", *TONES), edges="zeros", seed=0, **encoder):
+def tiny_model(pieces=("<unk>", "▁", *TONES), edges="zeros", seed=0, transducer=None, **encoder):
     """Random weights, with no bias or statistic left at a value that would hide a fault."""
     torch.manual_seed(seed)
-    config = ModelConfig(FrontendConfig(edges=edges), EncoderConfig(**TINY_ENCODER | encoder))
+    config = ModelConfig(
+        FrontendConfig(edges=edges), EncoderConfig(**TINY_ENCODER | encoder), transducer=transducer
+    )
     model = Model(config, Tokenizer.from_pieces(pieces))
     for name, tensor in model.state_dict().items():
         if name.endswith(("_bias", "norm.bias", "running_mean", "running_var")):

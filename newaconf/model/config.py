@@ -7,7 +7,10 @@ from newaconf.audio.read import HIGHEST_RATE, LOWEST_RATE
 from newaconf.settings import require, require_at_least
 from newaconf.text.normalise import TextConfig
 
+Head = Literal["ctc", "rnnt"]
+
 MAX_LAYERS = 256
+MAX_SYMBOLS = 100
 MAX_FRAMES_PER_SECOND = 200
 
 
@@ -49,6 +52,7 @@ class EncoderConfig:
     kernel_size: int = 31
     subsampling_factor: Literal[2, 4, 8] = 4
     subsampling_channels: int = 256
+    depthwise_subsampling: bool = False
     scale_input: bool = True
 
     def __post_init__(self) -> None:
@@ -61,10 +65,48 @@ class EncoderConfig:
 
 
 @dataclass(frozen=True)
+class TransducerConfig:
+    """The RNN-T head. Decoding emits at most `max_symbols` pieces on a frame.
+
+    `start` is what the predictor is fed until the first piece. Training feeds it zeros. IndicConformer's
+    own decoder does so only on the first frame, and then feeds the embedding's last row.
+    """
+
+    predictor_width: int = 256
+    predictor_layers: int = 1
+    joint_width: int = 256
+    activation: Literal["relu", "tanh", "sigmoid"] = "relu"
+    max_symbols: int = 10
+    start: Literal["zeros", "blank_row"] = "zeros"
+
+    def __post_init__(self) -> None:
+        require_at_least(1, self, "predictor_width", "predictor_layers", "joint_width", "max_symbols")
+        require(self.predictor_layers <= MAX_LAYERS, f"'predictor_layers' must be at most {MAX_LAYERS}.")
+        require(self.max_symbols <= MAX_SYMBOLS, f"'max_symbols' must be at most {MAX_SYMBOLS}.")
+
+
+@dataclass(frozen=True)
 class ModelConfig:
-    """`source_sha256` is that of the checkpoint from which the model was ported, if it was."""
+    """A model has a CTC head, a transducer or both, and a danda head if it has `danda_threshold`.
+
+    `default_head` decodes unless another is asked for. `source_sha256` is that of the checkpoint from
+    which the model was ported, if it was.
+    """
 
     frontend: FrontendConfig = FrontendConfig()
     encoder: EncoderConfig = EncoderConfig()
     text: TextConfig = TextConfig()
+    ctc: bool = True
+    transducer: TransducerConfig | None = None
+    default_head: Head = "ctc"
+    danda_threshold: float | None = None
     source_sha256: str | None = None
+
+    def __post_init__(self) -> None:
+        require(self.default_head in self.heads, f"the model has no {self.default_head} head.")
+        require(0 <= (self.danda_threshold or 0) <= 1, "'danda_threshold' must be from 0 to 1.")
+
+    @property
+    def heads(self) -> list[Head]:
+        present: dict[Head, object] = {"ctc": self.ctc, "rnnt": self.transducer}
+        return [head for head in present if present[head]]

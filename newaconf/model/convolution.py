@@ -16,9 +16,15 @@ class Subsampler(nn.Module):
         super().__init__()
         self.factor = config.subsampling_factor
         channels, halvings = config.subsampling_channels, self.factor.bit_length() - 1
-        self.stages = nn.ModuleList(
-            nn.Conv2d(channels if index else 1, channels, 3, stride=2, padding=1) for index in range(halvings)
-        )
+        self.stages = nn.ModuleList([nn.Conv2d(1, channels, 3, stride=2, padding=1)])
+        groups = channels if config.depthwise_subsampling else 1
+        for _ in range(halvings - 1):
+            stage = nn.Conv2d(channels, channels, 3, stride=2, padding=1, groups=groups)
+            self.stages.append(
+                nn.Sequential(stage, nn.Conv2d(channels, channels, 1))
+                if config.depthwise_subsampling
+                else stage
+            )
         self.output = nn.Linear(channels * self.frame_count(mels), config.width)
 
     def frame_count(self, frames: Count) -> Count:

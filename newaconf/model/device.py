@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -29,11 +30,12 @@ def describe_device(device: torch.device) -> str:
 
 
 @contextmanager
-def exact_convolutions() -> Iterator[None]:
+def exact_float32() -> Iterator[None]:
     """Keep cuDNN from rounding float32 to TF32, which would make a clip's result depend on its batch."""
-    convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
-    previous, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
+    cudnn: Any = torch.backends.cudnn
+    previous = cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision
+    cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = "ieee"
     try:
         yield
     finally:
-        convolutions.fp32_precision = previous
+        cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = previous

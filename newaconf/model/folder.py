@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import safetensors.torch
+from torch import Tensor
 
 from newaconf import settings
 from newaconf.errors import UserError
@@ -33,21 +34,27 @@ def save_model(model: Model, folder: Path, *, overwrite: bool = False) -> None:
     write_outputs({folder / name: data for name, data in model_files(model).items()}, overwrite=overwrite)
 
 
-def load_model(folder: Path) -> Model:
+def read_config(folder: Path) -> ModelConfig:
     values = read_json(folder / CONFIG_FILE)
     version = values.pop("format_version", None)
     if version != FORMAT_VERSION:
         raise UserError(
             f"{folder} has format {version}, and this release reads {FORMAT_VERSION}. Upgrade newaconf."
         )
-    config = settings.build(ModelConfig, values, folder / CONFIG_FILE)
+    return settings.build(ModelConfig, values, folder / CONFIG_FILE)
+
+
+def read_weights(path: Path) -> dict[str, Tensor]:
+    try:
+        return safetensors.torch.load_file(path)
+    except safetensors.SafetensorError as error:
+        raise UserError(f"{path} is damaged or cut short ({error}). Copy it again.") from None
+
+
+def load_model(folder: Path) -> Model:
+    config = read_config(folder)
     for name in (WEIGHTS_FILE, TOKENIZER_FILE):
         if not (folder / name).is_file():
             raise UserError(f"{folder} has no {name}. Copy the whole model folder.")
-    try:
-        weights = safetensors.torch.load_file(folder / WEIGHTS_FILE)
-    except safetensors.SafetensorError as error:
-        raise UserError(
-            f"{folder / WEIGHTS_FILE} is damaged or cut short ({error}). Copy it again."
-        ) from None
-    return Model.from_weights(config, Tokenizer.load(folder / TOKENIZER_FILE), weights, folder)
+    tokenizer = Tokenizer.load(folder / TOKENIZER_FILE)
+    return Model.from_weights(config, tokenizer, read_weights(folder / WEIGHTS_FILE), folder)

@@ -1,4 +1,4 @@
-"""A whole model: front end, encoder and head, with the tokenizer that names the head's rows."""
+"""A whole model: front end, encoder and heads, with the tokenizer that names their rows."""
 
 from collections.abc import Callable, Mapping
 from typing import Self
@@ -9,7 +9,9 @@ from torch import Tensor, nn
 from newaconf.errors import UserError, first_few
 from newaconf.model.config import ModelConfig
 from newaconf.model.conformer import Conformer, Encoded
+from newaconf.model.danda import DandaHead
 from newaconf.model.frontend import LogMel
+from newaconf.model.transducer import Transducer
 from newaconf.text.tokenizer import Tokenizer
 
 
@@ -20,7 +22,10 @@ class Model(nn.Module):
         self.tokenizer = tokenizer
         self.frontend = LogMel(config.frontend)
         self.encoder = Conformer(config.encoder, config.frontend.mels)
-        self.ctc_head = nn.Linear(config.encoder.width, len(tokenizer) + 1)
+        width, pieces, threshold = config.encoder.width, len(tokenizer), config.danda_threshold
+        self.ctc_head = nn.Linear(width, pieces + 1) if config.ctc else None
+        self.transducer = Transducer(config.transducer, width, pieces) if config.transducer else None
+        self.danda_head = None if threshold is None else DandaHead(width, threshold)
 
     @classmethod
     def from_weights(
@@ -76,6 +81,8 @@ class Model(nn.Module):
 
     def ctc_log_probs(self, frames: Tensor) -> Tensor:
         """Encoded frames [..., width] to float32 log-probabilities [..., pieces + 1], blank last."""
+        if self.ctc_head is None:
+            raise UserError("This model has no CTC head. Train one with `newaconf train --head hybrid`.")
         return self.ctc_head(frames).float().log_softmax(-1)
 
 

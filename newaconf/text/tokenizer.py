@@ -39,12 +39,12 @@ class Tokenizer:
         return cls(path.read_bytes(), path)
 
     @classmethod
-    def from_pieces(cls, pieces: Sequence[str]) -> Self:
-        """A tokenizer with these ids, which spells each word in as few pieces as it can."""
-        proto = ModelProto(trainer_spec=TrainerSpec(model_type=TrainerSpec.UNIGRAM))
-        for piece in pieces:
-            kind = ModelProto.SentencePiece.UNKNOWN if piece == UNKNOWN else ModelProto.SentencePiece.NORMAL
-            proto.pieces.add(piece=piece, score=-1.0, type=kind)
+    def from_pieces(cls, pieces: Sequence[str], kind: TokenizerType = "unigram") -> Self:
+        """These pieces, with these ids. Unigram uses the fewest that it can; BPE merges in their order."""
+        proto = ModelProto(trainer_spec=TrainerSpec(model_type=kind.upper()))
+        for index, piece in enumerate(pieces):
+            role = "UNKNOWN" if piece == UNKNOWN else "NORMAL"
+            proto.pieces.add(piece=piece, score=-index if kind == "bpe" else -1, type=role)
         return cls(proto.SerializeToString(), "the list of pieces")
 
     def __len__(self) -> int:
@@ -55,6 +55,11 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int]) -> str:
         return " ".join(self._processor.decode(list(ids)).split())
+
+    def showing_unknown_as(self, text: str) -> Self:
+        proto = ModelProto.FromString(self.serialised)
+        proto.trainer_spec.unk_surface = text
+        return type(self)(proto.SerializeToString())
 
     def covering(self, texts: Iterable[str]) -> Self:
         """This tokenizer with a piece appended for each character of `texts` that it lacks.

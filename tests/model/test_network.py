@@ -26,10 +26,10 @@ def test_the_papers_preset_has_nepconformers_size():
 
 
 @pytest.mark.parametrize("edges", ["reflect", "zeros"])
-@pytest.mark.parametrize("factor", [2, 4, 8])
+@pytest.mark.parametrize(("factor", "depthwise"), [(2, False), (4, False), (8, False), (8, True)])
 @torch.no_grad()
-def test_a_clip_is_encoded_alike_alone_and_beside_others_whatever_the_padding_holds(edges, factor):
-    model = tiny_model(edges=edges, subsampling_factor=factor)
+def test_a_clip_is_encoded_alike_alone_and_beside_others_whatever_the_padding_holds(edges, factor, depthwise):
+    model = tiny_model(edges=edges, subsampling_factor=factor, depthwise_subsampling=depthwise)
     sizes = [1, 159, 160, 257, 641, 1599, 1600, 1601, 3333, 8000]
     clips = [torch.from_numpy(noise(size, size)) for size in sizes] + [torch.zeros(3000)]
     audio, lengths = pad(clips, CPU)
