@@ -1,6 +1,7 @@
 """A NeMo checkpoint as a model."""
 
 import logging
+from functools import partial
 from pathlib import Path
 
 from newaconf import settings
@@ -10,23 +11,39 @@ from newaconf.model.config import ModelConfig
 from newaconf.model.folder import TOKENIZER_FILE
 from newaconf.model.network import Model
 from newaconf.port.checkpoint import Checkpoint, read_checkpoint
+from newaconf.port.kriti import HEAD_FILE, read_danda_head
+from newaconf.port.languages import is_multilingual, keep_language, languages
 from newaconf.port.nemo_config import model_settings
 from newaconf.port.nemo_section import Section
 from newaconf.port.nemo_weights import nemo_name, used_tensors
+from newaconf.settings import require
 from newaconf.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
 
-def port_nemo(path: Path, tokenizer_path: Path | None = None) -> Model:
+def port_nemo(path: Path, language: str | None = None, tokenizer_path: Path | None = None) -> Model:
     checkpoint = read_checkpoint(path)
     try:
-        values = model_settings(checkpoint.config)
-        tokenizer = _tokenizer(checkpoint, tokenizer_path)
+        values = model_settings(checkpoint.config, checkpoint.tensors)
+        if is_multilingual(checkpoint):
+            require(not tokenizer_path, "it holds its languages' tokenizers. Leave --tokenizer out.")
+            is_kriti = len(languages(checkpoint)) == 1 and not values.get("ctc", True)
+            checkpoint, tokenizer = keep_language(checkpoint, language)
+        else:
+            is_kriti, tokenizer = False, _tokenizer(checkpoint, tokenizer_path)
     except UserError as error:
         raise UserError(f"Cannot port {path}: {error}") from None
+
+    tensors = used_tensors(checkpoint.tensors)
+    # Only Kriti takes the head beside it: any other checkpoint in the folder may have another encoder.
+    if is_kriti and path.with_name(HEAD_FILE).is_file():
+        values["danda_threshold"], head = read_danda_head(path.with_name(HEAD_FILE))
+        tensors |= head
+    elif is_kriti:
+        logger.warning("%s has no %s beside it, so transcripts will end in no danda.", path, HEAD_FILE)
     config = settings.build(ModelConfig, values | {"source_sha256": file_sha256(path)}, path)
-    return Model.from_weights(config, tokenizer, used_tensors(checkpoint.tensors), path, nemo_name)
+    return Model.from_weights(config, tokenizer, tensors, path, partial(nemo_name, stored=tensors))
 
 
 def _tokenizer(checkpoint: Checkpoint, given: Path | None) -> Tokenizer:
@@ -34,9 +51,10 @@ def _tokenizer(checkpoint: Checkpoint, given: Path | None) -> Tokenizer:
     section.expect("type", "bpe")  # NeMo's name for any SentencePiece model, unigram too.
     section.expect("special_tokens", None)
     member = str(section.take("model_path")).removeprefix("nemo:")
-    pieces = Section(checkpoint.config, "decoder").take("vocabulary")
+    head = "joint" if "joint" in checkpoint.config else "decoder"
+    pieces = Section(checkpoint.config, head).take("vocabulary")
     if not (isinstance(pieces, list) and pieces and all(isinstance(piece, str) for piece in pieces)):
-        raise UserError("decoder.vocabulary does not list its pieces.")
+        raise UserError(f"{head}.vocabulary does not list its pieces.")
 
     beside = checkpoint.path.with_name(TOKENIZER_FILE)
     source: object

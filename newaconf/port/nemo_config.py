@@ -1,6 +1,6 @@
 """NeMo's settings as ours. A setting that would change the output, and is not implemented, is refused."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from packaging.version import InvalidVersion, Version
@@ -9,12 +9,20 @@ from newaconf.errors import UserError
 from newaconf.port.nemo_section import Section
 
 
-def model_settings(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The values of a `ModelConfig`."""
+def model_settings(config: Mapping[str, Any], tensor_names: Collection[str]) -> dict[str, Any]:
+    """The values of a `ModelConfig`. The tensors say which heads there are: pruning leaves their settings."""
     frontend = _frontend(Section(config, "preprocessor", "AudioToMelSpectrogramPreprocessor"))
-    encoder = _encoder(Section(config, "encoder", "ConformerEncoder"))
-    _ctc_head(Section(config, "decoder", "ConvASRDecoder"))
-    return {"frontend": frontend | {"edges": _edges(config.get("nemo_version"))}, "encoder": encoder}
+    values = {
+        "frontend": frontend | {"edges": _edges(config.get("nemo_version"))},
+        "encoder": _encoder(Section(config, "encoder", "ConformerEncoder")),
+    }
+    if "joint" not in config:
+        _ctc_head(Section(config, "decoder", "ConvASRDecoder"))
+        return values
+    has_ctc = any(name.startswith("ctc_decoder.") for name in tensor_names)
+    if has_ctc:
+        _ctc_head(Section(config, "aux_ctc").section("decoder", "ConvASRDecoder"))
+    return values | {"ctc": has_ctc, "transducer": _transducer(config), "default_head": "rnnt"}
 
 
 def _edges(nemo_version: Any) -> str:
@@ -78,9 +86,9 @@ def _encoder(section: Section) -> dict[str, Any]:
         "kernel_size": kernel_size,
         "subsampling_factor": section.expect("subsampling_factor", 4, 2, 8),
         "subsampling_channels": width if channels == -1 else channels,
+        "depthwise_subsampling": section.expect("subsampling", "striding", "dw_striding") == "dw_striding",
         "scale_input": section.take("xscaling", True),
     }
-    section.expect("subsampling", "striding")
     section.expect("causal_downsampling", False)
     section.expect("self_attention_model", "rel_pos")
     section.expect("att_context_size", None, [-1, -1])
@@ -109,5 +117,40 @@ def _encoder(section: Section) -> dict[str, Any]:
 def _ctc_head(section: Section) -> None:
     section.expect("add_blank", True)
     # The tensors and the tokenizer bear these out.
-    section.ignore("feat_in", "num_classes", "vocabulary", "init_mode")
+    section.ignore("feat_in", "num_classes", "vocabulary", "init_mode", "multisoftmax")
     section.finish()
+
+
+def _transducer(config: Mapping[str, Any]) -> dict[str, Any]:
+    decoder, joint = Section(config, "decoder", "RNNTDecoder"), Section(config, "joint", "RNNTJoint")
+    predictor, network = decoder.section("prednet"), joint.section("jointnet")
+    decoding = config.get("decoding")
+    greedy = decoding.get("greedy") if isinstance(decoding, dict) else None
+    limits = greedy if isinstance(greedy, dict) else {}
+    values = {
+        "predictor_width": predictor.take("pred_hidden"),
+        "predictor_layers": predictor.take("pred_rnn_layers"),
+        "joint_width": network.take("joint_hidden"),
+        "activation": network.expect("activation", "relu", "tanh", "sigmoid"),
+        "max_symbols": limits.get("max_symbols") or limits.get("max_symbols_per_step") or 10,
+        "start": "blank_row" if joint.take("multilingual") else "zeros",
+    }
+    decoder.expect("normalization_mode", None)
+    decoder.expect("blank_as_pad", True)
+    predictor.expect("rnn_hidden_size", -1, values["predictor_width"])
+    joint.expect("num_extra_outputs", 0)  # The durations of a TDT, or the blanks of a multi-blank model.
+    # The tensors and the tokenizer bear these out.
+    decoder.ignore("vocab_size", "multisoftmax")
+    joint.ignore(
+        "num_classes", "vocabulary", "language_keys", "token_id_offsets", "offset_token_ids_by_token_id"
+    )
+    network.ignore("encoder_hidden", "pred_hidden")
+    # These act only in training, or on speed.
+    decoder.ignore("random_state_sampling")
+    predictor.ignore("dropout", "t_max", "forget_gate_bias", "weights_init_scale", "hidden_hidden_bias_scale")
+    joint.ignore("log_softmax", "preserve_memory", "masking_prob")
+    joint.ignore("fuse_loss_wer", "fused_batch_size", "experimental_fuse_loss_wer")
+    network.ignore("dropout")
+    for section in (decoder, predictor, joint, network):
+        section.finish()
+    return values

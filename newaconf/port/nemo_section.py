@@ -32,6 +32,10 @@ class Section:
             raise self._unsupported(key, value, " or ".join(map(repr, supported)))
         return value
 
+    def section(self, key: str, module: str | None = None) -> "Section":
+        name = f"{self._name}.{key}"
+        return Section({name: self.take(key)}, name, module)
+
     def ignore(self, *keys: str) -> None:
         for key in keys:
             self.take(key)

@@ -5,29 +5,33 @@ from pathlib import Path
 
 from newaconf import hub
 from newaconf.errors import UserError, first_few
-from newaconf.model.folder import CONFIG_FILE, TOKENIZER_FILE, WEIGHTS_FILE, is_model_folder, load_model
+from newaconf.model.folder import is_model_folder, load_model
 from newaconf.model.network import Model
 from newaconf.port.nemo import port_nemo
+from newaconf.port.parakeet import is_parakeet, port_parakeet
+from newaconf.port.releases import fetch_forms
 
-# What to fetch from a repository, best first. It may hold the same large weights in several forms.
-_HUB_FORMS = (("*.nemo",), ("*.ckpt", f"*{TOKENIZER_FILE}"), (CONFIG_FILE, WEIGHTS_FILE, TOKENIZER_FILE))
 
+def open_model(
+    source: str | os.PathLike[str], *, language: str | None = None, tokenizer: Path | None = None
+) -> Model:
+    """The model in a model folder, a checkpoint, a folder that holds one, or a Hub repository.
 
-def open_model(source: str | os.PathLike[str], *, tokenizer: Path | None = None) -> Model:
-    """The model in a model folder, a checkpoint, a folder that holds one, or a Hub repository."""
+    `language` chooses among the heads of a multilingual checkpoint, and has no effect on any other.
+    """
     path = _fetch(source) if isinstance(source, str) and hub.is_hub_id(source) else Path(source)
     if not path.exists():
         raise UserError(f"{source} does not exist. Give a model folder, a .nemo or .ckpt file, or a Hub id.")
-    if is_model_folder(path):
-        if tokenizer:
-            raise UserError(f"{source} is a model folder, which has its own tokenizer.")
-        return load_model(path)
     if path.is_file():
-        return port_nemo(path, tokenizer)
+        return port_nemo(path, language, tokenizer)
+    if is_model_folder(path) or is_parakeet(path):
+        if tokenizer:
+            raise UserError(f"{source} has its own tokenizer. Leave --tokenizer out.")
+        return load_model(path) if is_model_folder(path) else port_parakeet(path)
 
     checkpoints = _checkpoints(path)
     if len(checkpoints) == 1:
-        return port_nemo(checkpoints[0], tokenizer)
+        return port_nemo(checkpoints[0], language, tokenizer)
     if is_model_folder(path / "model"):
         raise UserError(f"{source} is an experiment folder. Its model is {path / 'model'}.")
     if checkpoints:
@@ -46,8 +50,7 @@ def _checkpoints(folder: Path) -> list[Path]:
 
 
 def _fetch(hub_id: str) -> Path:
-    for patterns in _HUB_FORMS:
-        folder = hub.download(hub_id, patterns, "model")
-        if _checkpoints(folder) or is_model_folder(folder):
+    for folder in fetch_forms(hub_id):
+        if _checkpoints(folder) or is_model_folder(folder) or is_parakeet(folder):
             return folder
     raise UserError(f"{hub_id} holds no .nemo or .ckpt file, and no newaconf model.")

@@ -1,0 +1,94 @@
+"""Parakeet CTC as transformers stores it: NeMo's network under other names."""
+
+from pathlib import Path
+
+from newaconf import settings
+from newaconf.errors import UserError
+from newaconf.files import file_sha256, read_json
+from newaconf.model.config import ModelConfig
+from newaconf.model.folder import CONFIG_FILE, WEIGHTS_FILE, read_weights
+from newaconf.model.frontend import LogMel
+from newaconf.model.network import Model
+from newaconf.port.nemo_section import Section
+from newaconf.port.nemo_weights import nemo_name, used_tensors
+from newaconf.text.tokenizer import Tokenizer
+
+_FRONTEND_FILE, _PIECES_FILE = "preprocessor_config.json", "tokenizer.json"
+FILES = (CONFIG_FILE, WEIGHTS_FILE, _FRONTEND_FILE, _PIECES_FILE)
+
+_NEMO_TO_TRANSFORMERS = {
+    "pre_encode.conv": "subsampling.layers",
+    "pre_encode.out": "subsampling.linear",
+    "linear_q": "q_proj",
+    "linear_k": "k_proj",
+    "linear_v": "v_proj",
+    "linear_out": "o_proj",
+    "linear_pos": "relative_k_proj",
+    "pos_bias": "bias",
+    "batch_norm": "norm",
+    "decoder.decoder_layers.0": "ctc_head",
+}
+
+
+def is_parakeet(folder: Path) -> bool:
+    path = folder / CONFIG_FILE
+    return path.is_file() and read_json(path).get("model_type") == "parakeet_ctc"
+
+
+def port_parakeet(folder: Path) -> Model:
+    tensors = used_tensors(read_weights(folder / WEIGHTS_FILE))
+    try:
+        values = {
+            "frontend": _frontend(Section({"frontend": read_json(folder / _FRONTEND_FILE)}, "frontend")),
+            "encoder": _encoder(Section(read_json(folder / CONFIG_FILE), "encoder_config")),
+        }
+        ids = read_json(folder / _PIECES_FILE)["model"]["vocab"]
+        pieces = sorted(ids, key=ids.get)[: read_json(folder / CONFIG_FILE)["pad_token_id"]]
+        tokenizer = Tokenizer.from_pieces(pieces, "bpe")
+    except (UserError, KeyError, TypeError, AttributeError, ZeroDivisionError) as error:
+        raise UserError(f"Cannot port {folder}: {error}") from None
+    config = settings.build(
+        ModelConfig, values | {"source_sha256": file_sha256(folder / WEIGHTS_FILE)}, folder
+    )
+
+    def stored_name(name: str) -> str:
+        name = nemo_name(name)
+        for nemo, theirs in _NEMO_TO_TRANSFORMERS.items():
+            name = name.replace(nemo, theirs)
+        return name
+
+    # transformers computes the window and the filters, and does not store them.
+    for name, tensor in LogMel(config.frontend).state_dict(prefix="frontend.").items():
+        tensors[stored_name(name)] = tensor
+    return Model.from_weights(config, tokenizer, tensors, folder, stored_name)
+
+
+def _frontend(section: Section) -> dict[str, object]:
+    return {
+        "sample_rate": section.take("sampling_rate", 16_000),
+        "mels": section.take("feature_size", 80),
+        "window": section.take("win_length", 400),
+        "hop": section.take("hop_length", 160),
+        "fft_size": section.take("n_fft", 512),
+        "preemphasis": section.take("preemphasis", 0.97) or 0.0,
+        "edges": "zeros",
+    }
+
+
+def _encoder(section: Section) -> dict[str, object]:
+    # Any other departure from NeMo's network shows in the tensors.
+    section.expect("hidden_act", "silu")
+    section.expect("subsampler_hidden_act", "relu")
+    section.expect("subsampling_conv_stride", 2)
+    width = section.take("hidden_size")
+    return {
+        "layers": section.take("num_hidden_layers"),
+        "width": width,
+        "heads": section.take("num_attention_heads"),
+        "feed_forward_factor": section.take("intermediate_size") // width,
+        "kernel_size": section.take("conv_kernel_size"),
+        "subsampling_factor": section.take("subsampling_factor"),
+        "subsampling_channels": section.take("subsampling_conv_channels"),
+        "depthwise_subsampling": True,
+        "scale_input": section.take("scale_input", True),
+    }
