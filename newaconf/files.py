@@ -75,11 +75,20 @@ def replacing(path: Path) -> Iterator[Path]:
 
 def write_atomically(path: Path, content: str | bytes) -> None:
     with replacing(path) as partial:
-        partial.write_bytes(content.encode() if isinstance(content, str) else content)
+        partial.write_bytes(content.encode(errors="surrogateescape") if isinstance(content, str) else content)
 
 
 def already_exists(path: Path) -> UserError:
     return UserError(f"{path} already exists. Write somewhere else, or replace it with --overwrite.")
+
+
+def check_writable(path: Path, *, overwrite: bool) -> None:
+    """Fail before long work whose result could not be kept."""
+    if path.exists() and not overwrite:
+        raise already_exists(path)
+    folder = next(parent for parent in path.resolve().parents if parent.exists())
+    if (path.exists() and not path.is_file()) or not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise UserError(f"Cannot write {path}. Name a file in a folder that you may write to.")
 
 
 def write_outputs(contents: Mapping[Path, bytes], *, overwrite: bool) -> None:

@@ -14,6 +14,7 @@ from newaconf.errors import UserError, suggest
 
 Settings = TypeVar("Settings")
 
+_UNSET = (None, "auto", "none")
 _KIND_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
 
@@ -31,10 +32,17 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+def _construct_int(loader: _Loader, node: yaml.ScalarNode) -> int:
+    return int(node.value) if node.value.isdigit() else loader.construct_yaml_int(node)  # 010 is not octal.
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _construct_int)
+
+
 def parse_yaml(text: str | bytes, source: object) -> Any:
     try:
         return yaml.load(text, _Loader)
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
         where = f"{source}:{mark.line + 1}" if mark else source
         raise UserError(f"{where}: not valid YAML ({getattr(error, 'problem', None) or error}).") from None
@@ -74,7 +82,7 @@ def require_at_least(minimum: float, settings: object, *names: str) -> None:
 def _convert(kind: Any, value: Any, key: str) -> Any:
     if get_origin(kind) in (Union, UnionType):
         (present,) = (option for option in get_args(kind) if option is not NoneType)
-        return None if value is None else _convert(present, value, key)
+        return None if value in _UNSET else _convert(present, value, key)
     if dataclasses.is_dataclass(kind):
         return _convert_section(kind, value, key)
     if get_origin(kind) is Literal:
@@ -95,5 +103,10 @@ def _convert_section(kind: Any, values: Any, key: str) -> Any:
     kinds = get_type_hints(kind)
     prefix = f"{key}." if key else ""
     for name in values:
-        require(name in kinds, f"unknown key '{prefix}{name}'. {suggest(str(name), kinds)}")
+        if name not in kinds:
+            nested = [
+                f"{outer}.{name}" for outer in kinds if name in getattr(kinds[outer], "__annotations__", ())
+            ]
+            hint = f"Did you mean '{nested[0]}'?" if nested else suggest(str(name), kinds)
+            raise UserError(f"unknown key '{prefix}{name}'. {hint}")
     return kind(**{name: _convert(kinds[name], value, prefix + name) for name, value in values.items()})

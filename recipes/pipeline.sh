@@ -1,8 +1,8 @@
 # shellcheck shell=bash disable=SC2154
 # What every recipe shares: its options, and the running of stages/ in order.
 #
-# A stage script names its `output` and its `inputs` (variables), and defines `run`. The inputs of each
-# stage that runs are recorded, so that a later run which skips the stage can tell if its output is stale.
+# A stage script names its `output`, lists the variables that are its `inputs` and `settings`, and defines `run`.
+# These are recorded when it runs, so that a later run which skips the stage can tell if its output is stale.
 
 recipes=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 # shellcheck source=recipes/options.sh
@@ -14,6 +14,8 @@ declare_options() {
   option stop_stage 6 "the last stage to run"
   option corpus "$1" "anything that 'newaconf prepare' reads"
   option pretrained "$2" "anything that 'newaconf convert' reads, or none to train from scratch"
+  option language ne "the language to keep of a multilingual pretrained model"
+  option head "" "ctc, rnnt or hybrid; by default the pretrained model's own heads, or ctc"
   option exp_dir "$3" "where everything is written"
   option config default "a training preset or YAML file"
   option tokenizer_size 128 "the number of pieces"
@@ -40,6 +42,7 @@ newaconf() {
 check_setup() {
   [[ $stage =~ ^[0-6]$ && $stop_stage =~ ^[0-9]+$ ]] || die "--stage and --stop-stage take a number from 0 to 6."
   ((stage <= 10#$stop_stage)) || die "--stop-stage $stop_stage comes before --stage $stage."
+  [[ ${head:-ctc} =~ ^(ctc|rnnt|hybrid)$ ]] || die "--head takes ctc, rnnt or hybrid."
   export PATH=$PATH:$recipes/../.venv/bin
   type -P newaconf > /dev/null || die "newaconf is not installed. Run 'make install' in $(dirname "$recipes")."
 }
@@ -57,13 +60,15 @@ name_outputs() {
 
 # bookkeep record|check NUMBER. An option that is not given leaves a skipped stage as it was made.
 bookkeep() {
-  local name arguments=()
-  for name in "${inputs[@]}"; do
+  local name kind arguments=()
+  if $optional; then arguments+=(--optional); fi
+  for name in $inputs $settings; do
+    if [[ " $inputs " == *" $name "* ]]; then kind=input; else kind=setting; fi
     if [[ $1 == record || " ${option_names[*]} " != *" $name "* ]] || given "$name"; then
-      arguments+=("$name=${!name}")
+      arguments+=("--$kind=$name=${!name}")
     fi
   done
-  newaconf recipe "$1" ${output:+"--output=$output"} -- "$exp_dir" "$2" ${arguments[@]+"${arguments[@]}"}
+  newaconf recipe stage ${arguments[@]+"${arguments[@]}"} -- "$1" "$exp_dir" "$2" "$output"
 }
 
 run_stages() {
@@ -71,12 +76,14 @@ run_stages() {
   name_outputs
   for script in "$recipes"/stages/*.sh; do
     number=$(basename "$script") && number=${number%%_*}
+    settings="" optional=false
     # shellcheck source=/dev/null
     source "$script"
     if ((number < stage)); then
       bookkeep check "$number"
     elif ((number <= 10#$stop_stage)); then
       printf '\n%s %s\n' "$(date +%T)" "$(sed -n 's/^# Stage/Stage/p' "$script")" >&2
+      if $overwrite; then rm -f -- "$exp_dir/RESULTS.md"; fi
       run
       bookkeep record "$number"
     fi

@@ -24,6 +24,7 @@ for command in (
     models.tokenizer,
     models.convert,
     models.train,
+    models.danda,
     transcripts.transcribe,
     transcripts.score,
 ):
@@ -51,6 +52,11 @@ def main(arguments: list[str] | None = None) -> None:
         app(arguments, prog_name="newaconf")
     except UserError as error:
         logger.error("%s", error)
+        sys.exit(1)
+    except RuntimeError as error:
+        if type(error).__name__ != "OutOfMemoryError":  # By name, since torch may not be loaded.
+            raise
+        logger.error("The GPU is out of memory. Lower --batch-size, or use --device cpu.")
         sys.exit(1)
     except OSError as error:
         logger.error("%s", f"{error.filename}: {error.strerror}." if error.filename else error)

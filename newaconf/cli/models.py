@@ -1,27 +1,21 @@
 """Commands that make tokenizers and models."""
 
 import logging
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from newaconf.cli.options import SOME_CLIPS_FAILED, Device, Overwrite
+from newaconf.cli.options import SOME_CLIPS_FAILED, Device, Language, Model, Overwrite
 
 logger = logging.getLogger(__name__)
-
-
-class TokenizerKind(StrEnum):
-    bpe = "bpe"
-    unigram = "unigram"
 
 
 def tokenizer(
     source: Annotated[Path, Argument(metavar="MANIFEST|TEXT")],
     out: Annotated[Path, Argument(help="The SentencePiece model to write.")],
     size: Annotated[int, Option(help="The number of pieces.")] = 128,
-    kind: Annotated[TokenizerKind, Option("--type")] = TokenizerKind.bpe,
+    kind: Annotated[Literal["bpe", "unigram"], Option("--type")] = "bpe",
     keep_punctuation: Annotated[bool, Option("--keep-punctuation", help="Learn punctuation too.")] = False,
     overwrite: Overwrite = False,
 ) -> None:
@@ -33,14 +27,15 @@ def tokenizer(
 
     texts = [normalise(text, keep_punctuation=keep_punctuation) for text in read_sentences(source)]
     warn_of_foreign_characters(texts)
-    learnt = train_tokenizer(texts, size, kind.value)
+    learnt = train_tokenizer(texts, size, kind)
     write_outputs({out: learnt.serialised}, overwrite=overwrite)
-    logger.info("Wrote %d %s pieces to %s.", len(learnt), kind.value, out)
+    logger.info("Wrote %d %s pieces to %s.", len(learnt), kind, out)
 
 
 def convert(
     source: Annotated[str, Argument(help="A .nemo or .ckpt file, a folder that holds one, or a Hub id.")],
     out_dir: Annotated[Path, Argument(help="The model folder to write.")],
+    language: Language = None,
     tokenizer: Annotated[
         Path | None, Option(help="The tokenizer.model of a .ckpt, if not beside it.")
     ] = None,
@@ -50,7 +45,7 @@ def convert(
     from newaconf.model.folder import save_model
     from newaconf.port.source import open_model
 
-    model = open_model(source, tokenizer=tokenizer)
+    model = open_model(source, language=language, tokenizer=tokenizer)
     save_model(model, out_dir, overwrite=overwrite)
     logger.info("Wrote %s: %s parameters.", out_dir, f"{model.parameter_count():,}")
 
@@ -60,6 +55,11 @@ def train(
     dev: Annotated[Path, Option(help="The manifest on which the best epoch is chosen.")],
     out: Annotated[Path, Option(help="The experiment folder. The model goes in its model/.")],
     init: Annotated[str | None, Option(help="A model to fine-tune: folder, checkpoint or Hub id.")] = None,
+    language: Language = None,
+    head: Annotated[
+        Literal["ctc", "rnnt", "hybrid"] | None,
+        Option(help="What to train. The default is what --init has, or ctc."),
+    ] = None,
     tokenizer: Annotated[
         Path | None, Option(help="A tokenizer.model. The default is that of --init, or a new BPE-128.")
     ] = None,
@@ -81,12 +81,39 @@ def train(
         train,
         dev,
         out,
-        load_config(config, assignments or (), fine_tuning=init is not None),
+        load_config(
+            config, [*(assignments or ()), *([f"head={head}"] if head else ())], fine_tuning=init is not None
+        ),
         init=init,
+        language=language,
         tokenizer=tokenizer,
         max_hours=max_hours,
         device=device,
         overwrite=overwrite,
     )
     if summary.skipped_clips:
+        raise SystemExit(SOME_CLIPS_FAILED)
+
+
+def danda(
+    model: Model,
+    train: Annotated[Path, Option(help="A manifest in which some transcripts end in a danda.")],
+    dev: Annotated[Path, Option(help="The manifest on which the threshold is chosen.")],
+    out: Annotated[Path, Option(help="The model folder to write.")],
+    language: Language = None,
+    device: Device = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Give a model a head that ends whole sentences with a danda."""
+    from newaconf import load
+    from newaconf.model.folder import save_model
+    from newaconf.train.danda import fit_danda
+
+    fit = fit_danda(load(model, language=language, device=device), train, dev)
+    save_model(fit.model, out, overwrite=overwrite)
+    print(
+        f"Threshold {fit.model.config.danda_threshold:.3f}: {fit.dev_errors} of {fit.dev_clips} dev clips "
+        f"end wrongly, against {fit.dev_errors_without_head} with no danda."
+    )
+    if fit.failed_clips:
         raise SystemExit(SOME_CLIPS_FAILED)

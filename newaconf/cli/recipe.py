@@ -1,33 +1,34 @@
 """The bookkeeping that the recipes call for, so that their shell holds only order and options."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
-from typer import Argument, Typer
+from typer import Option, Typer
 
 app = Typer(help="Used by the recipes.", rich_markup_mode=None)
 
-Inputs = Annotated[list[str] | None, Argument(metavar="NAME=VALUE...")]
-
-
-def _named(inputs: list[str] | None) -> dict[str, str]:
-    return dict(item.split("=", 1) for item in inputs or ())
+Pairs = Annotated[list[str] | None, Option(metavar="NAME=VALUE")]
 
 
 @app.command()
-def record(experiment: Path, stage: int, inputs: Inputs = None, output: Path | None = None) -> None:
-    """Note what a stage was made from."""
-    from newaconf.experiments.stages import record_stage
+def stage(
+    action: Literal["record", "check"],
+    experiment: Path,
+    number: int,
+    output: Path,
+    input: Pairs = None,
+    setting: Pairs = None,
+    optional: bool = False,
+) -> None:
+    """Record what a stage was made from, or check that its output is neither missing nor stale."""
+    from newaconf.experiments.stages import Stage
 
-    record_stage(experiment, stage, _named(inputs), output)
-
-
-@app.command()
-def check(experiment: Path, stage: int, inputs: Inputs = None, output: Path | None = None) -> None:
-    """Fail if the output of a stage is missing or stale."""
-    from newaconf.experiments.stages import check_stage
-
-    check_stage(experiment, stage, _named(inputs), output)
+    inputs, settings = (dict(pair.split("=", 1) for pair in pairs or ()) for pairs in (input, setting))
+    this = Stage(experiment, number, output, inputs, settings)
+    if action == "record":
+        this.record()
+    else:
+        this.check(optional=optional)
 
 
 @app.command()
@@ -36,3 +37,11 @@ def results(experiment: Path) -> None:
     from newaconf.experiments.results import write_results
 
     print(write_results(experiment), end="")
+
+
+@app.command()
+def heads(model: Path) -> None:
+    """Print the heads of a model folder."""
+    from newaconf.model.folder import read_config
+
+    print(*read_config(model).heads)

@@ -1,30 +1,32 @@
 """Commands that make and score transcripts."""
 
 import logging
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from newaconf.cli.options import SOME_CLIPS_FAILED, AsJson, Device, Overwrite
-from newaconf.files import already_exists, to_json, to_json_lines, write_atomically
+from newaconf.cli.options import SOME_CLIPS_FAILED, AsJson, Device, Language, Model, Overwrite
+from newaconf.errors import UserError
+from newaconf.files import check_writable, to_json, to_json_lines, write_atomically
 
 logger = logging.getLogger(__name__)
 
-
-class Format(StrEnum):
-    text = "text"
-    jsonl = "jsonl"
+_OTHER_FORMATS = {".eaf", ".gz", ".srt", ".textgrid", ".vtt"}
 
 
 def transcribe(
-    model: Annotated[str, Argument(help="A model folder, a checkpoint that convert reads, or a Hub id.")],
+    model: Model,
     inputs: Annotated[list[Path], Argument(metavar="AUDIO|FOLDER|MANIFEST...")],
     output: Annotated[Path | None, Option("--output", "-o", help="The default is standard output.")] = None,
     form: Annotated[
-        Format | None, Option("--format", help="The default is jsonl for -o FILE.jsonl, and otherwise text.")
+        Literal["text", "jsonl"] | None,
+        Option("--format", help="The default is jsonl for -o FILE.jsonl, and otherwise text."),
     ] = None,
+    head: Annotated[
+        Literal["ctc", "rnnt"] | None, Option(help="The default is the model's own choice.")
+    ] = None,
+    language: Language = None,
     batch_size: Annotated[int, Option(min=1, help="The most clips in a batch.")] = 32,
     device: Device = None,
     overwrite: Overwrite = False,
@@ -34,14 +36,18 @@ def transcribe(
     from newaconf.data.inputs import gather_utterances
     from newaconf.data.manifest import is_manifest
 
-    if output and output.exists() and not overwrite:
-        raise already_exists(output)
+    if output:
+        if output.suffix.lower() in _OTHER_FORMATS:
+            raise UserError(f"Cannot write {output.suffix} files. Name a .txt or .jsonl file.")
+        check_writable(output, overwrite=overwrite)
     utterances = gather_utterances(inputs, output.parent if output else Path())
-    recognizer = load(model, device=device)
-    transcripts = recognizer.transcribe([utterance.clip for utterance in utterances], batch_size=batch_size)
+    recognizer = load(model, language=language, device=device)
+    transcripts = recognizer.transcribe(
+        [utterance.clip for utterance in utterances], head=head, batch_size=batch_size
+    )
 
     results = zip(utterances, transcripts, strict=True)
-    if form is Format.jsonl or (form is None and output and is_manifest(output)):
+    if form == "jsonl" or (form is None and output and is_manifest(output)):
         content = to_json_lines(transcript.added_to(utterance.row) for utterance, transcript in results)
     elif any(source.is_dir() for source in inputs):  # The user does not know the order of a folder.
         content = "".join(f"{utterance.clip}\t{transcript.text}\n" for utterance, transcript in results)

@@ -1,15 +1,18 @@
 """Manifests: JSON Lines with a row for each utterance, as NeMo writes them."""
 
+import hashlib
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from newaconf.audio.read import Clip
 from newaconf.errors import UserError
-from newaconf.files import numbered_lines
+from newaconf.files import file_sha256, numbered_lines
 
 MANIFEST_SUFFIXES = (".jsonl", ".json")
 
@@ -49,7 +52,8 @@ def read_rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
 def text_field(row: Mapping[str, Any], key: str, where: str) -> str:
     value = row.get(key)
     if not isinstance(value, str):
-        raise UserError(f'{where}: "{key}" is {"not a string" if key in row else "missing"}.')
+        fault = "not a string" if key in row else "missing"
+        raise UserError(f'{where}: "{key}" is {fault}. Every row needs one, written as "{key}": "...".')
     return value
 
 
@@ -75,6 +79,24 @@ def read_sentences(path: Path) -> list[str]:
     if is_manifest(path):
         return [text_field(row, "text", where) for where, row in read_rows(path)]
     return [line for _, line in numbered_lines(path)]
+
+
+def fingerprint(utterances: Sequence[Utterance]) -> str:
+    """A hash of the texts and the audio, which stays the same wherever their files are moved."""
+
+    @cache
+    def audio_hash(path: Path) -> str | None:
+        with suppress(OSError, ValueError):
+            return file_sha256(path)
+        return None
+
+    digest = hashlib.sha256()
+    for utterance in utterances:
+        clip = utterance.clip
+        digest.update(
+            json.dumps([utterance.text, audio_hash(clip.path), clip.offset, clip.duration]).encode()
+        )
+    return digest.hexdigest()
 
 
 def _seconds(row: Mapping[str, Any], key: str, where: str) -> float | None:

@@ -1,32 +1,35 @@
 """A recipe's RESULTS.md."""
 
+from itertools import product
 from pathlib import Path
+from typing import get_args
 
 from newaconf.data.manifest import read_sentences
 from newaconf.data.splits import repeated_share
 from newaconf.errors import UserError
+from newaconf.experiments.stages import RESULTS_FILE
 from newaconf.files import read_json, write_atomically
+from newaconf.model.config import Head
+from newaconf.model.folder import read_config
 from newaconf.scoring.rates import score_file
-
-RESULTS_FILE = "RESULTS.md"
 
 _SYSTEMS = {"pretrained": "pretrained, untouched", "model": "trained"}
 
 
 def write_results(experiment: Path) -> str:
     """Score the transcripts under `experiment/decode`, write the report, and return it."""
+    default = ("model", read_config(experiment / "model").default_head, "test")
     rows, headline = [], None
-    for system, label in _SYSTEMS.items():
-        for split in ("dev", "test"):
-            path = experiment / "decode" / system / f"{split}.jsonl"
-            if path.is_file():
-                scores = score_file(path)
-                rates = " | ".join(
-                    f"{scores.as_dict()[key]:.2f}" for key in ("cer", "wer", "pi_cer", "pi_wer")
-                )
-                rows.append(f"| {label} | {split} | {rates} | {scores.utterances} | {scores.failed} |")
-                if (system, split) == ("model", "test"):
-                    headline = f"Test CER {scores.cer:.2f}, WER {scores.wer:.2f}"
+    for system, head, split in product(_SYSTEMS, get_args(Head), ("dev", "test")):
+        path = experiment / "decode" / system / head / f"{split}.jsonl"
+        if path.is_file():
+            scores = score_file(path)
+            rates = " | ".join(f"{scores.as_dict()[key]:.2f}" for key in ("cer", "wer", "pi_cer", "pi_wer"))
+            rows.append(
+                f"| {_SYSTEMS[system]} | {head} | {split} | {rates} | {scores.utterances} | {scores.failed} |"
+            )
+            if (system, head, split) == default:
+                headline = f"Test CER {scores.cer:.2f}, WER {scores.wer:.2f}"
     if headline is None:
         raise UserError(f"{experiment} has no test transcripts. Run the recipe with --stage 5 first.")
 
@@ -37,8 +40,8 @@ def write_results(experiment: Path) -> str:
             "",
             "Greedy decoding, in percent. CER and WER are on raw text; pi is punctuation-insensitive.",
             "",
-            "| Model | Split | CER | WER | pi CER | pi WER | Clips | Failed |",
-            "|---|---|--:|--:|--:|--:|--:|--:|",
+            "| Model | Head | Split | CER | WER | pi CER | pi WER | Clips | Failed |",
+            "|---|---|---|--:|--:|--:|--:|--:|--:|",
             *rows,
             "",
             *_training_notes(experiment / "summary.json"),
@@ -65,8 +68,8 @@ def _training_notes(path: Path) -> list[str]:
         )
     if not run["finished"]:
         notes.append(
-            f"- **Unfinished**: {run['epochs']} of {run['planned_epochs']} epochs. Resume with --stage 3."
+            f"- **Unfinished**: {run['epochs']} of {run['planned_epochs']} epochs. Run again to resume."
         )
     if run["skipped_clips"]:
-        notes.append(f"- {run['skipped_clips']} clips could not be used in training; see skipped.jsonl.")
+        notes.append(f"- {run['skipped_clips']} clips could not be used in training; see unused.jsonl.")
     return notes

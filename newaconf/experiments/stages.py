@@ -2,70 +2,94 @@
 
 import hashlib
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 from newaconf.audio.read import AUDIO_SUFFIXES
+from newaconf.data.manifest import fingerprint, is_manifest, read_manifest
 from newaconf.errors import UserError
-from newaconf.experiments.results import RESULTS_FILE
 from newaconf.files import file_sha256, read_json, to_json, write_atomically
 
-
-def record_stage(experiment: Path, stage: int, inputs: Mapping[str, str], output: Path | None) -> None:
-    """Note the inputs of a stage that has just run. If it made something new, the results no longer hold."""
-    path = _record_path(experiment, stage)
-    made = _fingerprint(str(output), experiment) if output else None
-    results = experiment / RESULTS_FILE
-    if output != results and path.is_file() and read_json(path)["output"] != made:
-        results.unlink(missing_ok=True)
-    recorded = {
-        name: {"path": _absolute(value), "fingerprint": _fingerprint(value, experiment)}
-        for name, value in inputs.items()
-    }
-    write_atomically(path, to_json({"inputs": recorded, "output": made}))
+RESULTS_FILE = "RESULTS.md"
 
 
-def check_stage(experiment: Path, stage: int, inputs: Mapping[str, str], output: Path | None) -> None:
-    """Refuse to skip a stage whose output is missing, or was made from anything but `inputs`.
+@dataclass(frozen=True)
+class Stage:
+    """`inputs` may be files or folders, and count by their content. `settings` count as they are written."""
 
-    A recorded input that `inputs` leaves out is checked where it was, if it is still there.
-    """
-    cure = f"Run the recipe with --stage {stage} first."
-    if output and not output.exists():
-        raise UserError(f"{output} is missing; stage {stage} makes it. {cure}")
-    path = _record_path(experiment, stage)
-    if not path.is_file():  # The user made the output by other means.
-        return
-    for name, recorded in read_json(path)["inputs"].items():
-        value = inputs.get(name) or (recorded["path"] and _absolute(recorded["path"]))
-        if value and _fingerprint(value, experiment) != recorded["fingerprint"]:
-            raise UserError(
-                f"Stage {stage} was run with another {name.replace('_', ' ')} than {value}. {cure}"
-            )
+    experiment: Path
+    number: int
+    output: Path
+    inputs: Mapping[str, str]
+    settings: Mapping[str, str]
+
+    def record(self) -> None:
+        """Note what the stage was just made from. If it made something new, the results no longer hold."""
+        made = self._fingerprint(str(self.output)) if _exists(self.output) else None
+        results = self.experiment / RESULTS_FILE
+        if self.output != results and self._record.is_file() and read_json(self._record)["output"] != made:
+            results.unlink(missing_ok=True)
+        inputs = {
+            name: {"path": _absolute(value), "fingerprint": self._fingerprint(value)}
+            for name, value in self.inputs.items()
+        }
+        write_atomically(self._record, to_json({"inputs": inputs, "settings": self.settings, "output": made}))
+
+    def check(self, *, optional: bool = False) -> None:
+        """Refuse to skip the stage if its output is missing, or was made from anything else.
+
+        What was recorded but is not given now stands as it was; such an input is checked if it is still
+        there. An `optional` stage that never ran is not missed. Output that the user made is accepted.
+        """
+        record = read_json(self._record) if self._record.is_file() else {}
+        if not _exists(self.output) and (record["output"] if record else not optional):
+            raise self._stale(f"{self.output} is missing.")
+        for name, before in record.get("settings", {}).items():
+            if self.settings.get(name, before) != before:
+                raise self._stale(f"Stage {self.number} was run with another --{name.replace('_', '-')}.")
+        for name, before in record.get("inputs", {}).items():
+            value = self.inputs.get(name) or (before["path"] and _absolute(before["path"]))
+            if value and self._fingerprint(value) != before["fingerprint"]:
+                raise self._stale(f"{value} has changed since stage {self.number}, or is not what it used.")
+        manifest = self.output / "train.jsonl"
+        if manifest.is_file() and not any(each.clip.path.exists() for each in read_manifest(manifest)):
+            raise self._stale(f"The audio of {manifest} is not where it was: one of them has moved.")
+
+    @property
+    def _record(self) -> Path:
+        return self.experiment / "stages" / f"{self.number}.json"
+
+    def _stale(self, reason: str) -> UserError:
+        return UserError(f"{reason} Run the recipe with --stage {self.number} first.")
+
+    def _fingerprint(self, value: str) -> str | None:
+        """What a value stands for, wherever it lies. None is an output that holds nothing."""
+        path = Path(value)
+        if not _exists(path):
+            return None if "/" in value and path.parent == self.experiment else value
+        if path.is_dir():
+            return _folder_fingerprint(path.resolve(), self.experiment.resolve())
+        return (
+            fingerprint(read_manifest(path, require_text=False)) if is_manifest(path) else file_sha256(path)
+        )
 
 
-def _record_path(experiment: Path, stage: int) -> Path:
-    return experiment / "stages" / f"{stage}.json"
+def _exists(path: Path) -> bool:
+    return any(path.iterdir()) if path.is_dir() else path.exists()
 
 
 def _absolute(value: str) -> str | None:
     return str(Path(value).resolve()) if Path(value).exists() else None
 
 
-def _fingerprint(value: str, experiment: Path) -> str:
-    """What a value stands for, wherever it lies: the content of a file or folder, or else the value."""
-    path = Path(value)
-    if path.is_file():
-        return file_sha256(path)
-    if not path.is_dir():
-        return "absent" if path.is_relative_to(experiment) else value
-    path, experiment = path.resolve(), experiment.resolve()
-    holds_experiment = experiment.is_relative_to(path)
+def _folder_fingerprint(folder: Path, experiment: Path) -> str:
+    holds_experiment = experiment.is_relative_to(folder)
     digest = hashlib.sha256()
-    for file in sorted(path.rglob("*")):
-        name = file.relative_to(path)
+    for file in sorted(folder.rglob("*")):
+        name = file.relative_to(folder)
         hidden = any(part.startswith(".") for part in name.parts)
         if file.is_file() and not hidden and not (holds_experiment and file.is_relative_to(experiment)):
-            # Training checks the audio itself, so its size will do here.
+            # The stages that hear the audio hash it by way of their manifests, so its size will do here.
             content = file.stat().st_size if file.suffix.lower() in AUDIO_SUFFIXES else file_sha256(file)
             digest.update(ascii((name.as_posix(), content)).encode())
     return digest.hexdigest()

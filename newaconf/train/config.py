@@ -8,7 +8,7 @@ from typing import Any, Literal
 from newaconf import settings
 from newaconf.errors import UserError
 from newaconf.files import read_text
-from newaconf.model.config import EncoderConfig, FrontendConfig
+from newaconf.model.config import EncoderConfig, FrontendConfig, TransducerConfig
 from newaconf.model.spec_augment import SpecAugmentConfig
 from newaconf.recognizer import MAX_CLIP_SECONDS
 from newaconf.settings import require, require_at_least
@@ -42,12 +42,15 @@ class OptimiserConfig:
 
 @dataclass(frozen=True)
 class TrainConfig:
-    """The defaults are for fine-tuning. `frontend` and `encoder` shape a model made from scratch.
+    """The defaults are for fine-tuning. `frontend` and `encoder` shape a model made from scratch,
+    and `transducer` an RNN-T head that the model does not have yet. Unset, `head` is what the model has.
 
     A batch holds at most `batch_seconds` of audio, padding included, and at most `batch_clips` clips.
     The gradients of `accumulate` batches make one step. Unset, `epochs` follows the size of the corpus.
     """
 
+    head: Literal["ctc", "rnnt", "hybrid"] | None = None
+    ctc_weight: float = 0.3
     epochs: int | None = None
     batch_seconds: float = 60.0
     batch_clips: int | None = None
@@ -64,6 +67,7 @@ class TrainConfig:
     text: TextConfig = TextConfig()
     frontend: FrontendConfig = FrontendConfig()
     encoder: EncoderConfig = EncoderConfig()
+    transducer: TransducerConfig = TransducerConfig()
 
     def __post_init__(self) -> None:
         require_at_least(1, self, "epochs", "batch_seconds", "batch_clips", "accumulate")
@@ -71,6 +75,9 @@ class TrainConfig:
         require(
             self.min_clip_seconds < self.max_clip_seconds <= MAX_CLIP_SECONDS,
             f"'max_clip_seconds' must be above 'min_clip_seconds' and at most {MAX_CLIP_SECONDS:g}.",
+        )
+        require(
+            0 < self.ctc_weight < 1, "'ctc_weight' must be between 0 and 1. For one head alone, set 'head'."
         )
         for name in ("dropout", "intermediate_ctc_weight"):
             require(0 <= getattr(self, name) < 1, f"'{name}' must be from 0 to under 1.")

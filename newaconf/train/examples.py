@@ -1,20 +1,15 @@
 """The clips of a run, decoded once and checked before the first step."""
 
-import hashlib
-import json
+import math
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
 from itertools import pairwise
-from pathlib import Path
 
 import numpy as np
 
 from newaconf.audio.read import AudioError, Clip, Samples, read_audio
 from newaconf.data.manifest import Utterance
-from newaconf.files import file_sha256
 from newaconf.model.network import Model
 from newaconf.progress import track
 from newaconf.recognizer import MAX_CLIP_SECONDS
@@ -63,24 +58,6 @@ def load_corpus(
     return Corpus(examples, dev_audio, [utterance.text for utterance in dev], skipped)
 
 
-def fingerprint(utterances: Sequence[Utterance]) -> str:
-    """A hash of the texts and the audio, which stays the same wherever their files are moved."""
-
-    @cache
-    def audio_hash(path: Path) -> str | None:
-        with suppress(OSError, ValueError):
-            return file_sha256(path)
-        return None
-
-    digest = hashlib.sha256()
-    for utterance in utterances:
-        clip = utterance.clip
-        digest.update(
-            json.dumps([utterance.text, audio_hash(clip.path), clip.offset, clip.duration]).encode()
-        )
-    return digest.hexdigest()
-
-
 def _why_untrainable(samples: int, pieces: Sequence[int], model: Model, config: TrainConfig) -> str | None:
     seconds = samples / model.config.frontend.sample_rate
     if not pieces:
@@ -88,8 +65,10 @@ def _why_untrainable(samples: int, pieces: Sequence[int], model: Model, config: 
     if not config.min_clip_seconds <= seconds <= config.max_clip_seconds:
         limits = f"{config.min_clip_seconds:g} to {config.max_clip_seconds:g}"
         return f"it lasts {seconds:.2f} s, and min_clip_seconds and max_clip_seconds allow {limits}"
-    # CTC needs a frame for each piece, and one more for a blank between a piece and its repeat.
-    needed = len(pieces) + sum(first == second for first, second in pairwise(pieces))
+    if model.transducer and not model.ctc_head:
+        needed = math.ceil(len(pieces) / model.transducer.config.max_symbols)
+    else:  # CTC needs a frame for each piece, and one more for a blank between a piece and its repeat.
+        needed = len(pieces) + sum(first == second for first, second in pairwise(pieces))
     if model.frame_count(samples) < needed:
         return f"too short for its text, which needs {needed} frames and has {model.frame_count(samples)}"
     return None

@@ -3,11 +3,14 @@
 import logging
 import math
 import time
+from dataclasses import replace
 from statistics import fmean
 
 import torch
 
 from newaconf.errors import UserError
+from newaconf.model.config import Head
+from newaconf.model.conformer import Encoded
 from newaconf.model.device import describe_device
 from newaconf.model.folder import load_model, save_model
 from newaconf.model.network import Model
@@ -79,7 +82,8 @@ class Loop:
         if self.skipped_in_a_row >= min(_MAX_SKIPPED_STEPS_IN_A_ROW, self.schedule.total_steps):
             raise UserError(
                 f"The loss or its gradient was not finite for {self.skipped_in_a_row} steps in a row. "
-                "Lower optimiser.learning_rate, or set precision=fp32."
+                "Lower optimiser.learning_rate, or set precision=fp32. "
+                f"{self.folder.how_to_change_settings}"
             )
 
     def _end_epoch(self) -> None:
@@ -91,32 +95,45 @@ class Loop:
             "loss": fmean(losses) if losses else None,
             "learning_rate": self.schedule.learning_rate(progress.step - 1),
             "skipped_steps": len(progress.losses) - len(losses),
-            "dev_cer": dev.cer,
-            "dev_wer": dev.wer,
+            "dev_cer": fmean(scores.cer for scores in dev.values()),
+            "dev_wer": fmean(scores.wer for scores in dev.values()),
+            **{f"dev_{head}_cer": scores.cer for head, scores in dev.items()},
             "minutes": round((progress.seconds + time.monotonic() - self.saved_at) / 60, 2),
         }
         progress.epochs.append(metrics)
         progress.losses = []
         if progress.best is metrics:  # Before the state that names it as best.
+            self.model.config = replace(
+                self.model.config, default_head=min(dev, key=lambda head: dev[head].cer)
+            )
             save_model(self.model, self.folder.best, overwrite=True)
         self._save()
         logger.info(
-            "Epoch %d/%d: loss %.2f, dev CER %.2f, dev WER %.2f%s",
+            "Epoch %d/%d: loss %.2f, dev %s%s",
             metrics["epoch"],
             self.schedule.epochs,
             metrics["loss"] if losses else math.nan,
-            dev.cer,
-            dev.wer,
+            "; ".join(f"{head} CER {scores.cer:.2f}, WER {scores.wer:.2f}" for head, scores in dev.items()),
             f", {metrics['skipped_steps']} non-finite steps skipped" if metrics["skipped_steps"] else "",
         )
 
-    def _score_dev(self) -> Scores:
-        recognizer = Recognizer(self.model, self.model.device)
+    def _score_dev(self) -> dict[Head, Scores]:
+        recognizer, heads = Recognizer(self.model, self.model.device), self.model.config.heads
+
+        def decode(encoded: Encoded) -> list[list[str]]:
+            by_head = [recognizer.decode(encoded, head) for head in heads]
+            return [[transcript.text for transcript in clip] for clip in zip(*by_head, strict=True)]
+
         clips = self.corpus.dev_audio
-        heard = iter(
-            recognizer.transcribe([clip for clip in clips if clip is not None], recognizer.sample_rate)
-        )
-        return score(self.corpus.dev_texts, ["" if clip is None else next(heard).text for clip in clips])
+        readable = [clip for clip in clips if clip is not None]
+        results = iter(recognizer.map_encoded(readable, decode, recognizer.sample_rate))
+        heard = [None if clip is None else next(results) for clip in clips]
+        return {
+            head: score(
+                self.corpus.dev_texts, [texts[index] if isinstance(texts, list) else "" for texts in heard]
+            )
+            for index, head in enumerate(heads)
+        }
 
     def _save(self) -> None:
         now = time.monotonic()

@@ -11,6 +11,7 @@ from newaconf.model.padding import pad
 from newaconf.model.spec_augment import spec_augment
 from newaconf.train.config import TrainConfig
 from newaconf.train.examples import Example
+from newaconf.train.transducer_loss import transducer_loss
 
 
 def batch_loss(model: Model, batch: Sequence[Example], config: TrainConfig) -> Tensor:
@@ -24,7 +25,14 @@ def batch_loss(model: Model, batch: Sequence[Example], config: TrainConfig) -> T
         log_probs = model.ctc_log_probs(frames).transpose(0, 1)
         return functional.ctc_loss(log_probs, targets, encoded.lengths, target_lengths, model.blank, "sum")
 
-    weight = config.intermediate_ctc_weight
+    losses = []
+    if model.ctc_head:
+        final, weight = ctc(encoded.frames), config.intermediate_ctc_weight
+        losses.append(final.lerp(ctc(encoded.halfway), weight) if weight else final)
+    if model.transducer:
+        losses.append(
+            transducer_loss(model.transducer, encoded.frames, encoded.lengths, targets, target_lengths)
+        )
     return (
-        (1 - weight) * ctc(encoded.frames) + weight * ctc(encoded.halfway) if weight else ctc(encoded.frames)
+        losses[0] if len(losses) == 1 else config.ctc_weight * losses[0] + (1 - config.ctc_weight) * losses[1]
     )

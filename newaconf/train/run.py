@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from newaconf.data.manifest import read_manifest
+from newaconf.data.manifest import fingerprint, read_manifest
 from newaconf.errors import UserError
 from newaconf.files import to_json_lines, write_atomically
 from newaconf.model.device import choose_device
@@ -17,10 +17,11 @@ from newaconf.model.folder import is_model_folder
 from newaconf.port.source import open_model
 from newaconf.settings import require
 from newaconf.train.config import TrainConfig, load_config
-from newaconf.train.examples import Corpus, fingerprint, load_corpus
+from newaconf.train.examples import Corpus, load_corpus
 from newaconf.train.loop import Loop
 from newaconf.train.run_folder import RunFolder, Summary
 from newaconf.train.start import starting_model, weights_fingerprint
+from newaconf.train.transducer_loss import import_rnnt_loss
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +35,7 @@ def train(
     config: TrainConfig | None = None,
     *,
     init: str | os.PathLike[str] | None = None,
+    language: str | None = None,
     tokenizer: str | os.PathLike[str] | None = None,
     max_hours: float | None = None,
     device: str | None = None,
@@ -56,9 +58,11 @@ def train(
         any(each.text.strip() for each in dev_set), f"{dev_manifest} has no transcripts to score against."
     )
 
-    pretrained = None if init is None else open_model(init)
+    pretrained = None if init is None else open_model(init, language=language)
     texts = [utterance.text for utterance in train_set]
     model = starting_model(texts, config, pretrained, None if tokenizer is None else Path(tokenizer))
+    if model.transducer:
+        import_rnnt_loss()  # Fail now, and not after all the audio has been read.
     inputs = {
         "training clips": fingerprint(train_set),
         "dev clips": fingerprint(dev_set),
@@ -73,6 +77,8 @@ def train(
         if summary and summary.finished and is_model_folder(folder.model):
             logger.info("This run has already finished. Its model is %s.", folder.model)
             return summary
+        resuming = resuming and folder.can_resume(overwrite=overwrite)
+        logger.info("Starting from %s.", "scratch" if init is None else init)
         corpus = load_corpus(train_set, dev_set, model, config)
         _report_skipped(corpus)
         require(bool(corpus.train), f"No clip of {train_manifest} can be trained on, for the reasons above.")
@@ -86,7 +92,8 @@ def train(
             return Loop(model.to(chosen_device), corpus, config, folder).train_until(deadline)
         except torch.OutOfMemoryError:
             raise UserError(
-                "The GPU is out of memory. Lower batch_seconds, and raise accumulate to match."
+                "The GPU is out of memory. Lower batch_seconds, and raise accumulate to match. "
+                f"{folder.how_to_change_settings}"
             ) from None
 
 
@@ -95,5 +102,5 @@ def _report_skipped(corpus: Corpus) -> None:
         logger.warning("%s", row["error"])
     if corpus.skipped:
         logger.warning(
-            "%d clips cannot be used; skipped.jsonl in the run's folder lists them.", len(corpus.skipped)
+            "%d clips cannot be used; unused.jsonl in the run's folder lists them.", len(corpus.skipped)
         )

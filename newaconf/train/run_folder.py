@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -56,7 +56,7 @@ class RunFolder:
         self.best = path / "checkpoints" / "best"
         self.last = path / "checkpoints" / "last.pt"
         self.metrics = path / "metrics.jsonl"
-        self.skipped = path / "skipped.jsonl"
+        self.skipped = path / "unused.jsonl"
         self._identity = path / "run.json"
         self._summary = path / "summary.json"
 
@@ -76,12 +76,31 @@ class RunFolder:
             differences = self._differences(config, inputs)
             if not differences:
                 return True
-            found = f"a run that differs from this one in: {first_few(differences)}"
+            found = (
+                f"a run that differs from this one in: {first_few(differences)}. To resume, run it as before"
+            )
         else:
             found = "a model or checkpoints of unknown origin"
         if not overwrite and any(path.exists() for path in (self.last, self.best, self.model)):
-            raise UserError(f"{self.path} holds {found}. Use another folder, or replace it with --overwrite.")
+            raise UserError(f"{self.path} holds {found}. To train anew, use another folder or --overwrite.")
         return False
+
+    def can_resume(self, *, overwrite: bool) -> bool:
+        """Whether there is saved state. Starting again where that has been deleted needs `overwrite`."""
+        if not self.last.exists() and not overwrite and (self.metrics.exists() or self._summary.exists()):
+            raise UserError(
+                f"{self.last} is missing, so this run cannot resume. Put it back, or start again with "
+                f"--overwrite. {self.how_to_change_settings}"
+            )
+        return self.last.exists()
+
+    @property
+    def how_to_change_settings(self) -> str:
+        return (
+            f"To keep what has been learnt, train in a new folder from {self.best}."
+            if self.best.exists()
+            else ""
+        )
 
     def begin(self, config: TrainConfig, inputs: Mapping[str, Any]) -> None:
         """Clear an earlier run away. Files that a run does not write are left alone."""
@@ -89,6 +108,8 @@ class RunFolder:
             path.unlink(missing_ok=True)
         for name in (CONFIG_FILE, WEIGHTS_FILE, TOKENIZER_FILE):
             (self.model / name).unlink(missing_ok=True)
+        with suppress(OSError):
+            self.model.rmdir()
         shutil.rmtree(self.best, ignore_errors=True)
         identity = {"format_version": FORMAT_VERSION, "settings": settings.as_dict(config), "inputs": inputs}
         write_atomically(self._identity, to_json(identity))
@@ -125,7 +146,8 @@ class RunFolder:
         begun_with = settings.build(TrainConfig, stored["settings"], self._identity)
         before = _flatten(settings.as_dict(begun_with)) | stored["inputs"]
         now = _flatten(settings.as_dict(config)) | dict(inputs)
-        return [name for name, value in now.items() if before.get(name) != value]
+        changed = [name for name, value in now.items() if before.get(name) != value]
+        return [name if name in inputs else f"{name} (it was {before.get(name)})" for name in changed]
 
 
 def _flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

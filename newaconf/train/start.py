@@ -3,6 +3,7 @@
 import hashlib
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -13,7 +14,7 @@ from newaconf.model.network import Model
 from newaconf.text.normalise import normalise
 from newaconf.text.tokenizer import Tokenizer, train_tokenizer, warn_of_foreign_characters
 from newaconf.train.config import TrainConfig
-from newaconf.train.transfer import with_tokenizer
+from newaconf.train.transfer import transfer
 
 logger = logging.getLogger(__name__)
 
@@ -34,10 +35,29 @@ def starting_model(
     if added := tokenizer.pieces[len(chosen) :]:
         logger.info("Added the characters that the tokenizer lacked: %s.", first_few(added, 20))
 
-    if pretrained:
-        return with_tokenizer(pretrained, tokenizer, config.text)
     torch.manual_seed(config.seed)
-    return Model(ModelConfig(config.frontend, config.encoder, config.text), tokenizer)
+    if not pretrained:
+        return Model(_as_trained(ModelConfig(config.frontend, config.encoder), config), tokenizer)
+    if pretrained.danda_head:
+        logger.warning(
+            "Dropping the danda head, since its encoder will change. `newaconf danda` fits a new one."
+        )
+    return transfer(pretrained, _as_trained(pretrained.config, config), tokenizer)
+
+
+def _as_trained(model: ModelConfig, config: TrainConfig) -> ModelConfig:
+    """Only the heads that are trained are kept: any other would no longer fit the encoder."""
+    heads = (
+        model.heads if config.head is None else ["ctc", "rnnt"] if config.head == "hybrid" else [config.head]
+    )
+    return replace(
+        model,
+        text=config.text,
+        ctc="ctc" in heads,
+        transducer=replace(model.transducer or config.transducer, start="zeros") if "rnnt" in heads else None,
+        default_head="rnnt" if "rnnt" in heads else "ctc",
+        danda_threshold=None,
+    )
 
 
 def weights_fingerprint(model: Model) -> str:

@@ -1,23 +1,31 @@
-"""Giving a trained model another tokenizer."""
+"""Giving a trained model another tokenizer, or other heads."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from newaconf.model.config import ModelConfig
 from newaconf.model.network import Model
-from newaconf.text.normalise import TextConfig
 from newaconf.text.tokenizer import WORD_START, Tokenizer
 
+# The tensors that have a row for each piece, and the blank last.
+_BY_PIECE = ("ctc_head.", "transducer.output.", "transducer.embedding.")
 
-def with_tokenizer(model: Model, tokenizer: Tokenizer, text: TextConfig) -> Model:
-    """`model` for the pieces of `tokenizer`. Its rows move by piece, never by index."""
+
+def transfer(model: Model, config: ModelConfig, tokenizer: Tokenizer) -> Model:
+    """`model` with the heads of `config` and the pieces of `tokenizer`.
+
+    Rows move by piece, never by index. A head that `model` lacks starts from random weights.
+    """
     mixture = _mixture(model.tokenizer.pieces, tokenizer.pieces)
-    weights = model.state_dict()
-    for name in ("ctc_head.weight", "ctc_head.bias"):
-        weights[name] = torch.stack([weights[name][rows].mean(0) for rows in mixture])
-    return Model.from_weights(replace(model.config, text=text), tokenizer, weights, "the model")
+    old, new = model.state_dict(), Model(config, tokenizer)
+    for name, tensor in new.state_dict().items():
+        if name in old and name.startswith(_BY_PIECE):
+            tensor.copy_(torch.stack([old[name][rows].mean(0) for rows in mixture]))
+        elif name in old:
+            tensor.copy_(old[name])
+    return new
 
 
 def _mixture(old: Sequence[str], new: Sequence[str]) -> list[Tensor]:

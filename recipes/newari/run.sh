@@ -6,7 +6,8 @@ here=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 source "$here/../pipeline.sh"
 
 description="Fine-tune a Nepali model on Nwāchā Munā, five hours of Nepal Bhasha (Newari)."
-declare_options ilprl-docse/Nwacha_Muna_A_Newari_ASR_Dataset none exp/newari
+declare_options ilprl-docse/Nwacha_Muna_A_Newari_ASR_Dataset \
+  ai4bharat/indicconformer_stt_ne_hybrid_ctc_rnnt_large exp/newari
 option demo false "run in minutes and offline, on a small synthetic corpus"
 parse_options "$@"
 check_setup

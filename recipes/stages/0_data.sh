@@ -1,6 +1,6 @@
 # shellcheck shell=bash disable=SC2034,SC2154
 # Stage 0: prepare the train, dev and test manifests
-inputs=(corpus)
+inputs="corpus"
 output=$data
 
 run() {

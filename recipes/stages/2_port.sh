@@ -1,12 +1,13 @@
 # shellcheck shell=bash disable=SC2034,SC2154
 # Stage 2: port the pretrained model
-inputs=(pretrained)
+inputs="pretrained"
+settings="language"
 output=$ported
-if [[ $pretrained == none ]]; then output=""; fi
+if [[ $pretrained == none ]]; then optional=true; fi
 
 run() {
   if [[ $pretrained != none ]]; then
-    newaconf convert ${replace:+"$replace"} -- "$pretrained" "$ported"
+    newaconf convert --language "$language" ${replace:+"$replace"} -- "$pretrained" "$ported"
   elif [[ -e $ported ]]; then
     $overwrite || die "$exp_dir began from a pretrained model. Use another --exp-dir, or --overwrite true."
     rm -r -- "$ported"

@@ -61,6 +61,8 @@ def test_a_transcript_is_replaced_only_when_asked(cli, tmp_path, texts):
         (["model/typo", "सः"], "model/typo does not exist"),
         (["सः/a.wav", "सः"], "not a .nemo archive"),
         (["model", "model"], "holds no audio files"),
+        (["model", "सः", "-o", "a.eaf"], "Cannot write .eaf"),
+        (["gone", "सः", "-o", "सः/a.wav/out.txt"], "Cannot write"),
         (["model", "gone.jsonl"], "Cannot read gone.jsonl"),
         (["model", "सः", "--device", "cuda:99"], "'cuda:99' is not available"),
     ],

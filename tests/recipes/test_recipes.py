@@ -6,9 +6,11 @@ import sys
 from pathlib import Path
 
 import pytest
+import soundfile
 
 from newaconf.model.folder import load_model, save_model
-from tests.helpers import ROOT, read_jsonl, snapshot, tiny_model, tone_corpus, write_jsonl
+from newaconf.scoring.rates import score_file
+from tests.helpers import RATE, ROOT, read_jsonl, snapshot, tiny_model, tone_corpus, write_jsonl
 
 
 def run(recipe, *options, cwd):
@@ -46,7 +48,9 @@ def work(finished, tmp_path):
 
 
 def test_it_goes_on_past_a_failed_clip_and_counts_it(finished):
-    assert re.search(r"\| trained \| test \|.*\| 9 \| 1 \|", (finished / EXP / "RESULTS.md").read_text())
+    assert re.search(
+        r"\| trained \| ctc \| test \|.*\| 9 \| 1 \|", (finished / EXP / "RESULTS.md").read_text()
+    )
     assert {path.name for path in finished.iterdir()} == {CORPUS, EXP, "source", "short.yaml"}
 
 
@@ -66,6 +70,10 @@ def change_pretrained(work):
     save_model(tiny_model(seed=1), work / "source", overwrite=True)
 
 
+def change_test_audio(work):
+    soundfile.write(work / CORPUS / "test0.wav", -soundfile.read(work / CORPUS / "test0.wav")[0], RATE)
+
+
 def change_config(work):
     (work / "short.yaml").write_text("epochs: 3\n")
 
@@ -77,6 +85,7 @@ def change_config(work):
         (change_corpus, ["--stage", 3], "--stage 0 first"),
         (change_pretrained, ["--stage", 3], "--stage 2 first"),
         (change_config, ["--stage", 3], "differs from this one in: epochs"),
+        (change_test_audio, ["--stage", 6], "--stage 5 first"),
         (change_config, ["--stage", 5], "--stage 3 first"),
         (None, ["--stage", 3, "--pretrained", "none"], "--stage 2 first"),
         (None, ["--stage", 2, "--pretrained", "none"], "began from a pretrained model"),
@@ -91,6 +100,18 @@ def test_changed_inputs_get_no_stale_answer_and_cost_no_work(work, change, optio
     assert (done.returncode, done.stdout) == (1, "")
     assert message in done.stderr
     assert snapshot(work / EXP) == before
+
+
+def test_a_lost_pretrained_model_is_not_replaced_by_scratch(work):
+    shutil.rmtree(work / EXP / "pretrained")
+    assert "--stage 2 first" in run("nepali", *OPTIONS[4:], "--stage", 3, cwd=work).stderr
+
+
+def test_an_experiment_that_moved_away_from_its_corpus_resumes_from_stage_0(work):
+    (work / "far").mkdir()
+    options = [*OPTIONS, "--exp-dir", shutil.move(work / EXP, work / "far")]
+    assert "--stage 0 first" in run("nepali", *options, "--stage", 5, cwd=work).stderr
+    assert "already finished" in run("nepali", *options, "--stop-stage", 3, cwd=work).stderr
 
 
 def test_overwriting_trains_again_and_takes_the_old_results_away(work):
@@ -111,6 +132,7 @@ def test_overwriting_trains_again_and_takes_the_old_results_away(work):
         (["--stage", "x[$(touch ran)]"], "a number"),
         (["--stage", 3, "--stop-stage", 1], "comes before"),
         (["--demo", "yes"], "--demo true or --demo false"),
+        (["--head", "both"], "ctc, rnnt or hybrid"),
         (["corpus"], "not an option"),
         (["--stage", 3], "--stage 0 first"),
         ([], "Cannot fetch ilprl-docse/Nwacha_Muna_A_Newari_ASR_Dataset"),
@@ -132,7 +154,7 @@ def test_the_demo_learns_sentences_that_it_did_not_train_on(tmp_path):
     done = run("newari", "--demo", "true", cwd=tmp_path)
     assert final_cer(done) < 30
     assert "- 0.0% of the test sentences" in done.stdout
-    assert "| pretrained, untouched | test |" in done.stdout
+    assert "| pretrained, untouched | ctc | test |" in done.stdout
     assert sum(map(len, snapshot(ROOT / "recipes/newari/demo").values())) <= 3_000_000
 
 
@@ -141,3 +163,18 @@ def test_fine_tuning_on_real_nepali_beats_the_checkpoint(shared, tmp_path):
     checkpoint = shared / "checkpoints/nepconformer/small.ckpt"
     done = run("nepali", "--corpus", shared / "data/slr43", "--pretrained", checkpoint, cwd=tmp_path)
     assert final_cer(done) < 32.66
+
+
+@pytest.mark.slow
+def test_both_heads_of_an_indicconformer_end_better_than_they_began(shared, tmp_path):
+    (tmp_path / "short.yaml").write_text("epochs: 10\n")
+    options = ["--pretrained", shared / "checkpoints/indicconformer/small.nemo", "--head", "hybrid"]
+    final_cer(
+        run("nepali", "--corpus", shared / "data/slr43", *options, "--config", "short.yaml", cwd=tmp_path)
+    )
+    for head in ("ctc", "rnnt"):
+        before, after = (
+            score_file(tmp_path / f"exp/nepali/decode/{name}/{head}/test.jsonl")
+            for name in ("pretrained", "model")
+        )
+        assert after.cer < before.cer

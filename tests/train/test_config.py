@@ -17,6 +17,8 @@ def test_set_beats_the_file_which_beats_the_default(tmp_path):
     ("assignment", "message"),
     [
         ("optimiser.learning_rte=1", "unknown key 'optimiser.learning_rte'. Did you mean 'learning_rate'"),
+        ("learning_rate=1", "Did you mean 'optimiser.learning_rate'"),
+        ("epochs=!!bool x", "not valid YAML"),
         ("epochs=2.5", "'epochs' must be a whole number"),
         ("epochs=true", "'epochs' must be a whole number"),
         ("epochs=0", "'epochs' must be at least 1"),
@@ -30,6 +32,11 @@ def test_set_beats_the_file_which_beats_the_default(tmp_path):
 def test_a_bad_setting_is_named(assignment, message):
     with pytest.raises(UserError, match=message):
         load_config("default", [assignment], fine_tuning=True)
+
+
+def test_values_as_people_type_them():
+    config = load_config("paper", ["epochs=auto", "batch_clips=none", "accumulate=010"], fine_tuning=True)
+    assert (config.epochs, config.batch_clips, config.accumulate) == (None, None, 10)
 
 
 def test_a_key_given_twice_is_refused(tmp_path):

@@ -1,5 +1,6 @@
 import json
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -67,7 +68,7 @@ def test_the_model_is_the_best_epoch_and_not_the_last(train, work, monkeypatch):
 
     def score_dev(self):
         heads.append(self.model.ctc_head.bias.tolist())
-        return loop.score(["क"], [next(answers)])
+        return {"ctc": loop.score(["क"], [next(answers)])}
 
     monkeypatch.setattr(loop.Loop, "_score_dev", score_dev)
     train()
@@ -117,7 +118,7 @@ def test_another_run_in_the_same_folder_is_refused_until_asked(train, work, chan
         soundfile.write(work / "data/train0.wav", noise(RATE), RATE)
     if change == "dev clips":
         write_jsonl(work / "data/dev.jsonl", read_jsonl(work / "data/dev.jsonl")[1:])
-    assert f"differs from this one in: {change}." in train(*options).err
+    assert f"differs from this one in: {change}" in train(*options).err
     assert snapshot(work / "exp") == before
     assert "Epoch 1/3" in train(*options, "--overwrite").err
 
@@ -128,6 +129,15 @@ def test_a_model_of_unknown_origin_is_kept_and_so_is_the_one_that_a_run_starts_f
     assert "unknown origin" in train().err
     assert "which it starts from" in train("--init", "exp/model", "--overwrite", config="default").err
     assert snapshot(work / "exp/model") == before
+
+
+def test_a_run_whose_state_was_deleted_does_not_start_again_over_its_best_model(train, work):
+    train()
+    shutil.rmtree(work / "exp/model")
+    (work / "exp/checkpoints/last.pt").unlink()
+    before = snapshot(work / "exp")
+    assert "last.pt is missing" in train().err
+    assert snapshot(work / "exp") == before
 
 
 def test_two_runs_cannot_share_a_folder(train, work):
@@ -147,7 +157,7 @@ def test_clips_that_cannot_be_used_are_listed_with_their_reasons(train, work):
     }
     write_jsonl(work / "data/train.jsonl", [*read_jsonl(work / "data/train.jsonl"), *bad.values()])
     assert train().status == 3
-    for (reason, row), listed in zip(bad.items(), read_jsonl(work / "exp/skipped.jsonl"), strict=True):
+    for (reason, row), listed in zip(bad.items(), read_jsonl(work / "exp/unused.jsonl"), strict=True):
         assert reason in listed.pop("error")
         assert listed == row | {"split": "train"}
     assert {row["skipped_steps"] for row in read_jsonl(work / "exp/metrics.jsonl")} == {0}
@@ -158,3 +168,31 @@ def test_a_run_that_diverges_stops_and_leaves_no_model(train, work):
     assert outcome.status == 1
     assert "not finite" in outcome.err
     assert not (work / "exp/model").exists()
+
+
+@pytest.mark.parametrize(("head", "heads"), [("rnnt", ["rnnt"]), ("hybrid", ["ctc", "rnnt"])])
+def test_a_new_transducer_learns(train, cli, work, head, heads):
+    tone_corpus(work / "data", 60)
+    save_model(tiny_model(), work / "start")
+    settings = ["epochs=14", "batch_seconds=4", "transducer.predictor_width=16", "transducer.joint_width=32"]
+    train("--init", "start", "--head", head, *(f"--set={each}" for each in settings), config="default")
+    assert load_model(work / "exp/model").config.heads == heads
+    for each in heads:
+        cli("transcribe", "exp/model", "data/dev.jsonl", "--head", each, "-o", f"{each}.jsonl")
+        assert json.loads(cli("score", f"{each}.jsonl", "--json").out)["cer"] < 15
+
+
+def test_a_hybrid_is_chosen_on_both_heads_and_decodes_with_the_better(train, work, monkeypatch):
+    answers = iter([("कखगम", ""), ("कखग", "कख"), ("क", "कखग")])
+    scores = (
+        {"ctc": loop.score(["कखगम"], [ctc]), "rnnt": loop.score(["कखगम"], [rnnt])} for ctc, rnnt in answers
+    )
+    monkeypatch.setattr(loop.Loop, "_score_dev", lambda _: next(scores))
+    assert "epoch 2, dev CER 37.50" in train("--head", "hybrid").err
+    assert load_model(work / "exp/model").config.default_head == "ctc"
+
+
+def test_without_torchaudio_only_a_transducer_is_refused_and_it_says_what_to_install(train, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torchaudio.functional", None)
+    assert "pip install" in train("--head", "hybrid").err
+    assert train().status == 0

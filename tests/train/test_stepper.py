@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from newaconf.model.config import TransducerConfig
 from newaconf.model.spec_augment import SpecAugmentConfig
 from newaconf.train.config import OptimiserConfig, TrainConfig
 from newaconf.train.examples import Example
@@ -28,7 +29,7 @@ def learnt(stepper):
 )
 def test_a_non_finite_batch_changes_nothing_and_learning_goes_on(device, precision, bad):
     config = TrainConfig(precision=precision, optimiser=OptimiserConfig("muon"), spec_augment=UNMASKED)
-    stepper = Stepper(tiny_model().to(device), config)
+    stepper = Stepper(tiny_model(transducer=TransducerConfig(16, 1, 16)).to(device), config)
     losses = [stepper.step([BATCH], 3e-3) for _ in range(3)]
     before = learnt(stepper)
     assert stepper.step([BATCH, [bad]], 3e-3) is None

@@ -2,17 +2,17 @@ import pytest
 import torch
 
 import newaconf
+from newaconf.model.config import TransducerConfig
 from newaconf.recognizer import Recognizer
-from newaconf.text.normalise import TextConfig
 from newaconf.text.tokenizer import Tokenizer
 from newaconf.train.config import load_config
 from newaconf.train.start import starting_model
-from newaconf.train.transfer import with_tokenizer
+from newaconf.train.transfer import transfer
 from tests.helpers import RATE, read_jsonl, tiny_model
 
 
 def test_rows_move_by_piece_and_new_pieces_start_from_their_fewest_parts():
-    old = tiny_model(["<unk>", "▁", "क", "ा", "म", "▁क", "ाम"])
+    old = tiny_model(["<unk>", "▁", "क", "ा", "म", "▁क", "ाम"], transducer=TransducerConfig(8, 1, 8))
     sources = {
         "म": [4],
         "<unk>": [0],
@@ -23,18 +23,22 @@ def test_rows_move_by_piece_and_new_pieces_start_from_their_fewest_parts():
         "▁ळ": range(7),
         "▁": [1],
     }
-    new = with_tokenizer(old, Tokenizer.from_pieces(list(sources)), TextConfig())
-    for leaf in ("weight", "bias"):
-        before = getattr(old.ctc_head, leaf)
+    new = transfer(old, old.config, Tokenizer.from_pieces(list(sources)))
+    layers = ("ctc_head", "transducer.output")
+    for name in (
+        *(f"{layer}.{leaf}" for layer in layers for leaf in ("weight", "bias")),
+        "transducer.embedding.weight",
+    ):
+        before = old.get_parameter(name)
         expected = [*(before[list(rows)].mean(0) for rows in sources.values()), before[7]]
-        torch.testing.assert_close(getattr(new.ctc_head, leaf), torch.stack(expected))
+        torch.testing.assert_close(new.get_parameter(name), torch.stack(expected))
 
 
 def test_shuffled_pieces_and_added_characters_leave_the_transcripts_alone(shared, slr43_test_audio):
     upstream = shared / "checkpoints/nemo3"
     model = newaconf.load(upstream, device="cpu").model
     shuffled = Tokenizer.from_pieces(model.tokenizer.pieces[::-1]).covering(["ॐ abc"])
-    asr = Recognizer(with_tokenizer(model, shuffled, TextConfig()))
+    asr = Recognizer(transfer(model, model.config, shuffled))
     expected = [row["ctc"] for row in read_jsonl(upstream / "expected.jsonl")[:20]]
     assert [each.text for each in asr.transcribe(slr43_test_audio[:20], RATE)] == expected
 

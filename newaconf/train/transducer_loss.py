@@ -1,0 +1,69 @@
+"""The RNN-T loss in bounded memory.
+
+The joint's logits are [batch, frames, pieces + 1, vocabulary], yet an alignment can take only two of each
+cell's: the next piece, or the blank. So the joint runs on a few frames at a time, only those two
+log-probabilities are kept, and torchaudio sums over a lattice whose vocabulary is two.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from newaconf.errors import UserError
+from newaconf.model.transducer import Transducer
+
+# The most values in one piece of the joint, or in one call of rnnt_loss, which fails at 2**31.
+_MAX_VALUES = 1 << 26
+
+
+def import_rnnt_loss() -> Callable[..., Tensor]:
+    try:
+        from torchaudio.functional import rnnt_loss
+    except (ImportError, OSError, RuntimeError) as error:
+        raise UserError(
+            f"Training an RNN-T needs torchaudio, which did not load ({str(error).strip().splitlines()[0]}). "
+            "Install the build that matches your torch; beside a CPU-only torch, that is "
+            "`pip install --force-reinstall --no-deps torchaudio --index-url https://download.pytorch.org/whl/cpu`."
+            " Or train with --head ctc."
+        ) from None
+    return rnnt_loss
+
+
+def transducer_loss(
+    transducer: Transducer, frames: Tensor, lengths: Tensor, targets: Tensor, target_lengths: Tensor
+) -> Tensor:
+    """The loss summed over a batch of encoded frames [batch, frames, width] and targets [batch, pieces]."""
+    rnnt_loss = import_rnnt_loss()
+    lattice = _lattice(transducer, frames, targets)
+    clips_at_once = max(_MAX_VALUES // lattice[0].numel(), 1)
+    total = lattice.new_zeros(())
+    groups = (tensor.split(clips_at_once) for tensor in (lattice, lengths.int(), target_lengths.int()))
+    for cells, frame_counts, piece_counts in zip(*groups, strict=True):
+        # rnnt_loss refuses padding beyond the longest clip and the longest text.
+        cells = cells[:, : frame_counts.max(), : piece_counts.max() + 1].contiguous()
+        zeros = piece_counts.new_zeros(len(cells), cells.shape[2] - 1)
+        total = total + rnnt_loss(
+            cells, zeros, frame_counts, piece_counts, blank=1, reduction="sum", fused_log_softmax=False
+        )
+    return total
+
+
+def _lattice(transducer: Transducer, frames: Tensor, targets: Tensor) -> Tensor:
+    """Float32 [batch, frames, pieces + 1, 2]: the log-probabilities of the next piece and of the blank."""
+    heard, predicted = transducer.from_encoder(frames), transducer.predict_targets(targets)
+    next_pieces = functional.pad(targets, (0, 1))
+    choices = torch.stack((next_pieces, torch.full_like(next_pieces, transducer.blank)), dim=-1)
+
+    def joint(heard: Tensor, predicted: Tensor) -> Tensor:
+        log_probs = transducer.join(heard[:, :, None], predicted[:, None]).float().log_softmax(-1)
+        return log_probs.gather(-1, choices[:, None].expand(-1, heard.shape[1], -1, -1))
+
+    values_per_frame = next_pieces.numel() * max(transducer.output.weight.shape)
+    pieces = heard.split(max(_MAX_VALUES // values_per_frame, 1), dim=1)
+    if len(pieces) == 1:
+        return joint(heard, predicted)
+    # A checkpoint frees each piece at once, and computes it again for its gradient.
+    return torch.cat([checkpoint(joint, piece, predicted, use_reentrant=False) for piece in pieces], dim=1)

@@ -1,0 +1,60 @@
+from itertools import combinations
+
+import pytest
+import torch
+
+from newaconf.model.config import TransducerConfig
+from newaconf.model.transducer import Transducer
+from newaconf.train import transducer_loss as module
+from newaconf.train.transducer_loss import transducer_loss
+
+
+def sum_over_alignments(transducer, frames, target):
+    """Every order of the pieces and blanks that ends in a blank, one by one."""
+    start = torch.zeros(1, transducer.config.predictor_width).to(frames)
+    predicted = transducer.predict(torch.cat((start, transducer.embedding(target)))[None])[0][0]
+    log_probs = transducer.join(transducer.from_encoder(frames)[:, None], predicted).log_softmax(-1)
+    steps, paths = len(frames) + len(target), []
+    for emitting in combinations(range(steps - 1), len(target)):
+        time, said, total = 0, 0, 0
+        for step in range(steps):
+            total = total + log_probs[time, said, target[said] if step in emitting else -1]
+            time, said = time + (step not in emitting), said + (step in emitting)
+        paths.append(total)
+    return -torch.stack(paths).logsumexp(0)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("max_values", [1, 300, 1 << 26])
+def test_loss_and_gradient_equal_brute_force_however_it_is_cut(monkeypatch, device, max_values):
+    monkeypatch.setattr(module, "_MAX_VALUES", max_values)
+    torch.manual_seed(0)
+    transducer = Transducer(TransducerConfig(8, 1, 6), encoder_width=5, pieces=4).to(device)
+    frames = torch.randn(4, 6, 5, device=device, requires_grad=True)  # Padded beyond the longest.
+    targets = torch.tensor([[0, 3, 3, 1], [2, 1, 0, 0], [1, 1, 1, 0], [3, 0, 0, 0]], device=device)
+    lengths, target_lengths = torch.tensor([[5, 3, 1, 4], [3, 2, 3, 1]], device=device)
+    clips = zip(frames, lengths, targets, target_lengths, strict=True)
+    expected = sum(sum_over_alignments(transducer, x[:time], y[:said]) for x, time, y, said in clips)
+    found = transducer_loss(transducer, frames, lengths, targets, target_lengths)
+    wrt = [frames, *transducer.parameters()]
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(torch.autograd.grad(found, wrt), torch.autograd.grad(expected, wrt))
+
+
+def test_the_whole_joint_is_never_held_or_handed_to_torchaudio(monkeypatch):
+    monkeypatch.setattr(module, "_MAX_VALUES", 100_000)
+    rnnt_loss, handed, made, kept = module.import_rnnt_loss(), [], [], []
+
+    def watched(logits, *arguments, **options):
+        handed.append(logits.numel())
+        return rnnt_loss(logits, *arguments, **options)
+
+    monkeypatch.setattr(module, "import_rnnt_loss", lambda: watched)
+    transducer = Transducer(TransducerConfig(8, 1, 8), encoder_width=5, pieces=399)
+    transducer.output.register_forward_hook(lambda _, __, logits: made.append(logits.numel()))
+    batch = torch.randn(8, 300, 5), torch.full([8], 300), torch.randint(399, (8, 29)), torch.full([8], 29)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.numel()) or x, lambda x: x):
+        transducer_loss(transducer, *batch)
+    assert sum(made) == 8 * 300 * 30 * 400
+    assert max(*made, *handed) <= 100_000
+    assert sum(kept) < sum(made) / 10
