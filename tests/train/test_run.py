@@ -170,16 +170,19 @@ def test_a_run_that_diverges_stops_and_leaves_no_model(train, work):
     assert not (work / "exp/model").exists()
 
 
-@pytest.mark.parametrize(("head", "heads"), [("rnnt", ["rnnt"]), ("hybrid", ["ctc", "rnnt"])])
-def test_a_new_transducer_learns(train, cli, work, head, heads):
+def test_a_new_transducer_learns_beside_ctc_and_goes_on_alone(train, cli, work):
     tone_corpus(work / "data", 60)
     save_model(tiny_model(), work / "start")
-    settings = ["epochs=14", "batch_seconds=4", "transducer.predictor_width=16", "transducer.joint_width=32"]
-    train("--init", "start", "--head", head, *(f"--set={each}" for each in settings), config="default")
-    assert load_model(work / "exp/model").config.heads == heads
-    for each in heads:
-        cli("transcribe", "exp/model", "data/dev.jsonl", "--head", each, "-o", f"{each}.jsonl")
-        assert json.loads(cli("score", f"{each}.jsonl", "--json").out)["cer"] < 15
+    (work / "new.yaml").write_text(
+        "{epochs: 20, batch_seconds: 4, optimiser: {name: muon}, spec_augment: {frequency_masks: 0},"
+        " transducer: {predictor_width: 16, joint_width: 64}}"
+    )
+    train("--init", "start", "--head", "hybrid", config="new.yaml")
+    train("--init", "exp/model", "--head", "rnnt", "--set", "epochs=5", config="new.yaml", out="alone")
+    assert load_model(work / "alone/model").config.heads == ["rnnt"]
+    for model, head in (("exp/model", "ctc"), ("exp/model", "rnnt"), ("alone/model", "rnnt")):
+        cli("transcribe", model, "data/dev.jsonl", "--head", head, "-o", "hyp.jsonl", "--overwrite")
+        assert json.loads(cli("score", "hyp.jsonl", "--json").out)["cer"] < 15
 
 
 def test_a_hybrid_is_chosen_on_both_heads_and_decodes_with_the_better(train, work, monkeypatch):

@@ -1,0 +1,1 @@
+"""N-gram language models: their text, estimation, ARPA files and tensor tables."""
