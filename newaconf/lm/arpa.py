@@ -1,0 +1,121 @@
+"""Reading ARPA files, as KenLM, SRILM and IRSTLM write them."""
+
+import codecs
+import gzip
+import re
+import zlib
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+
+from newaconf.errors import UserError
+from newaconf.lm.ngrams import END_ID, SPECIAL_UNITS, START_ID, UNKNOWN_ID, NGrams, Order
+
+NEVER = -99.0  # ARPA's log10 of zero.
+_HIGHEST_LOG_PROB = 1e-3  # IRSTLM rounds some certainties to just over zero.
+_HEADER_LINE = re.compile(rb"ngram\s+(\d{1,3})\s*=\s*(\d{1,18})")
+
+
+def read_arpa(path: Path) -> NGrams:
+    """The model in a file, gzipped if its name says so. A missing <unk> is as likely as the rarest word."""
+    opener = gzip.open if path.suffix == ".gz" else open
+    try:
+        # As bytes, because only ASCII spaces part the fields: a word may hold a no-break space.
+        with opener(path, "rb") as stream:
+            return _Parser(path, stream).model()
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except (OSError, EOFError, zlib.error) as error:
+        raise UserError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
+
+
+class _Parser:
+    """Each part of the file is read up to the marker that opens the next, such as `\\2-grams:`."""
+
+    def __init__(self, path: Path, lines: Iterable[bytes]) -> None:
+        self.path = path
+        self.lines = enumerate(lines, 1)
+        self.number, self.line = 0, b""  # The last line read.
+
+    def model(self) -> NGrams:
+        counts = self._header()
+        special_ids = {unit.encode(): index for index, unit in enumerate(SPECIAL_UNITS)}
+        ids = defaultdict(count(len(special_ids)).__next__, special_ids)
+        ids[b"<UNK>"] = UNKNOWN_ID  # As in KenLM.
+        unigrams = self._section(1, counts[0], ids)
+        vocabulary = [unit.decode() for unit in ids if unit != b"<UNK>"]
+        orders = [self._in_vocabulary_order(unigrams, vocabulary)]
+        ids.default_factory = None  # From here on, a new word is a fault.
+        orders += [self._section(length, claimed, ids) for length, claimed in enumerate(counts[1:], 2)]
+        self._expect("\\end\\")
+        return NGrams(vocabulary, orders)
+
+    def _header(self) -> list[int]:
+        """The number of n-grams of each length, as the file claims them."""
+        if not any(line.removeprefix(codecs.BOM_UTF8).strip() == b"\\data\\" for _, line in self.lines):
+            raise UserError(f"{self.path} is not an ARPA file in UTF-8: it has no \\data\\ line.")
+        counts: list[int] = []
+        for self.number, self.line in self.lines:
+            entry = _HEADER_LINE.fullmatch(self.line.strip())
+            if entry and int(entry[1]) == len(counts) + 1:
+                counts.append(int(entry[2]))
+            elif counts and self.line.lstrip().startswith(b"\\"):
+                return counts
+            elif self.line.strip():
+                raise self._fault(f"expected 'ngram {len(counts) + 1}=COUNT'")
+        raise self._fault("the file is cut off in its header")
+
+    def _section(self, length: int, claimed: int, ids: Mapping[bytes, int]) -> Order:
+        self._expect(f"\\{length}-grams:")
+        units, log_probs, backoffs = array("i"), array("f"), array("f")
+        for self.number, self.line in self.lines:
+            fields = self.line.split()
+            if not fields:
+                continue
+            if fields[0].startswith(b"\\"):
+                break
+            try:
+                log_prob = float(fields[0])
+                (backoff,) = (0.0,) if len(fields) == length + 1 else map(float, fields[length + 1 :])
+                units.extend(map(ids.__getitem__, fields[1 : length + 1]))
+            except ValueError:
+                raise self._fault(f"expected a score, a {length}-gram and perhaps a back-off") from None
+            except KeyError as error:
+                raise self._fault(f"'{error.args[0].decode()}' is not among the 1-grams") from None
+            if not (log_prob < _HIGHEST_LOG_PROB and backoff < -NEVER):  # Written so that NaN fails.
+                raise self._fault("a score is not the logarithm of a probability")
+            log_probs.append(log_prob)
+            backoffs.append(backoff)
+        else:
+            raise self._fault(f"the file is cut off among its {length}-grams")
+        if len(log_probs) != claimed:
+            raise self._fault(f"the header promises {claimed} {length}-grams, but there are {len(log_probs)}")
+        return Order(
+            np.frombuffer(units, np.int32).reshape(-1, length),
+            np.frombuffer(log_probs, np.float32).clip(min=NEVER),
+            np.frombuffer(backoffs, np.float32).clip(min=NEVER),
+        )
+
+    def _in_vocabulary_order(self, unigrams: Order, vocabulary: list[str]) -> Order:
+        ids = unigrams.ids[:, 0]
+        listings = np.bincount(ids, minlength=len(vocabulary))
+        if listings.max() > 1:
+            raise self._fault(f"the 1-grams above list '{vocabulary[listings.argmax()]}' twice")
+        if not listings[[START_ID, END_ID]].all():
+            raise self._fault("the 1-grams above must include <s> and </s>")
+        rarest = unigrams.log_probs[(ids != START_ID) & (unigrams.log_probs > NEVER)].min(initial=0)
+        log_probs = np.full(len(vocabulary), rarest, np.float32)
+        backoffs = np.zeros_like(log_probs)
+        log_probs[ids], backoffs[ids] = unigrams.log_probs, unigrams.backoffs
+        return Order(np.arange(len(vocabulary), dtype=np.int32)[:, None], log_probs, backoffs)
+
+    def _expect(self, marker: str) -> None:
+        if self.line.strip() != marker.encode():
+            raise self._fault(f"by the header, {marker} should come here")
+
+    def _fault(self, reason: str) -> UserError:
+        return UserError(f"{self.path}:{self.number}: {reason}. Copy or estimate the language model again.")
