@@ -8,7 +8,7 @@ import sys
 
 import typer
 
-from newaconf.cli import data, models, recipe, transcripts
+from newaconf.cli import data, lm, models, recipe, transcripts
 from newaconf.errors import UserError
 
 app = typer.Typer(
@@ -25,6 +25,7 @@ for command in (
     models.convert,
     models.train,
     models.danda,
+    lm.lm,
     transcripts.transcribe,
     transcripts.score,
 ):

@@ -6,7 +6,7 @@ import re
 import zlib
 from array import array
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import count
 from pathlib import Path
 
@@ -39,7 +39,7 @@ class _Parser:
     def __init__(self, path: Path, lines: Iterable[bytes]) -> None:
         self.path = path
         self.lines = enumerate(lines, 1)
-        self.number, self.line = 0, b""  # The last line read.
+        self.number, self.marker = 0, b""  # The last of each that was read.
 
     def model(self) -> NGrams:
         counts = self._header()
@@ -56,28 +56,24 @@ class _Parser:
 
     def _header(self) -> list[int]:
         """The number of n-grams of each length, as the file claims them."""
-        if not any(line.removeprefix(codecs.BOM_UTF8).strip() == b"\\data\\" for _, line in self.lines):
+        starts = (n for n, line in self.lines if line.removeprefix(codecs.BOM_UTF8).strip() == b"\\data\\")
+        self.number = next(starts, 0)
+        if not self.number:
             raise UserError(f"{self.path} is not an ARPA file in UTF-8: it has no \\data\\ line.")
         counts: list[int] = []
-        for self.number, self.line in self.lines:
-            entry = _HEADER_LINE.fullmatch(self.line.strip())
-            if entry and int(entry[1]) == len(counts) + 1:
-                counts.append(int(entry[2]))
-            elif counts and self.line.lstrip().startswith(b"\\"):
-                return counts
-            elif self.line.strip():
+        for fields in self._rows():
+            entry = _HEADER_LINE.fullmatch(b" ".join(fields))
+            if not entry or int(entry[1]) != len(counts) + 1:
                 raise self._fault(f"expected 'ngram {len(counts) + 1}=COUNT'")
-        raise self._fault("the file is cut off in its header")
+            counts.append(int(entry[2]))
+        if not counts:
+            raise self._fault("the header counts no n-grams")
+        return counts
 
     def _section(self, length: int, claimed: int, ids: Mapping[bytes, int]) -> Order:
         self._expect(f"\\{length}-grams:")
         units, log_probs, backoffs = array("i"), array("f"), array("f")
-        for self.number, self.line in self.lines:
-            fields = self.line.split()
-            if not fields:
-                continue
-            if fields[0].startswith(b"\\"):
-                break
+        for fields in self._rows():
             try:
                 log_prob = float(fields[0])
                 (backoff,) = (0.0,) if len(fields) == length + 1 else map(float, fields[length + 1 :])
@@ -90,8 +86,6 @@ class _Parser:
                 raise self._fault("a score is not the logarithm of a probability")
             log_probs.append(log_prob)
             backoffs.append(backoff)
-        else:
-            raise self._fault(f"the file is cut off among its {length}-grams")
         if len(log_probs) != claimed:
             raise self._fault(f"the header promises {claimed} {length}-grams, but there are {len(log_probs)}")
         return Order(
@@ -113,8 +107,19 @@ class _Parser:
         log_probs[ids], backoffs[ids] = unigrams.log_probs, unigrams.backoffs
         return Order(np.arange(len(vocabulary), dtype=np.int32)[:, None], log_probs, backoffs)
 
+    def _rows(self) -> Iterator[list[bytes]]:
+        """The fields of each line that is not blank, up to the next marker."""
+        for number, line in self.lines:
+            self.number, fields = number, line.split()
+            if fields and fields[0].startswith(b"\\"):
+                self.marker = fields[0]
+                return
+            if fields:
+                yield fields
+        raise self._fault("the file is cut off before \\end\\")
+
     def _expect(self, marker: str) -> None:
-        if self.line.strip() != marker.encode():
+        if self.marker != marker.encode():
             raise self._fault(f"by the header, {marker} should come here")
 
     def _fault(self, reason: str) -> UserError:

@@ -1,0 +1,65 @@
+"""The sentences that a language model learns from: training transcripts, and cleaned outside text."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from newaconf.data.manifest import is_manifest, read_sentences
+from newaconf.data.splits import repeated_share
+from newaconf.lm.held_out import HeldOut, refuse_leaks
+from newaconf.progress import track
+from newaconf.text.cleaning import Spelling, split_sentences
+from newaconf.text.tokenizer import warn_of_foreign_characters
+
+logger = logging.getLogger(__name__)
+
+
+def gather_sentences(sources: Sequence[Path], held_out: Sequence[Path], spelling: Spelling) -> list[str]:
+    """Every transcript of the manifests, and the sentences of text files that are fit and not held out."""
+    held_out_texts = {path: read_sentences(path) for path in held_out}
+    refuse_leaks(sources, held_out)
+    matcher = HeldOut(text for texts in held_out_texts.values() for text in texts)
+
+    transcripts, outside = [], []
+    for path in sources:
+        if is_manifest(path):
+            transcripts += _transcripts(path, spelling)
+        else:
+            outside += _outside_sentences(path, spelling, matcher)
+
+    if not spelling.alphabet:
+        warn_of_foreign_characters(transcripts)
+    for path, texts in held_out_texts.items() if transcripts else ():
+        share = repeated_share(transcripts, map(spelling.write, texts))
+        logger.info("%.1f%% of the sentences of %s are also training transcripts.", 100 * share, path)
+    return transcripts + outside
+
+
+def _transcripts(path: Path, spelling: Spelling) -> list[str]:
+    if path.name.partition(".")[0] in ("dev", "test"):
+        logger.warning("Learning from %s, so scores on it will be too good. Did you mean --exclude?", path)
+    written = [spelling.write(text) for text in read_sentences(path)]
+    kept = [text for text in written if text]
+    _report(path, len(kept), Counter({"no words": len(written) - len(kept)}))
+    return kept
+
+
+def _outside_sentences(path: Path, spelling: Spelling, held_out: HeldOut) -> list[str]:
+    kept, dropped = [], Counter[str]()
+    for line in track(read_sentences(path), f"Cleaning {path.name}"):
+        paragraph = split_sentences(line) or [line]
+        for sentence, is_held_out in zip(paragraph, held_out.matches(paragraph), strict=True):
+            written = spelling.write(sentence)
+            if fault := "a match in dev or test" if is_held_out else spelling.fault(written):
+                dropped[fault] += 1
+            else:
+                kept.append(written)
+    _report(path, len(kept), dropped)
+    return kept
+
+
+def _report(path: Path, kept: int, dropped: Counter[str]) -> None:
+    reasons = ", ".join(f"{count:,} with {fault}" for fault, count in dropped.most_common() if count)
+    summary = f"{path}: kept {kept:,} of {kept + dropped.total():,} sentences"
+    logger.log(logging.INFO if kept else logging.WARNING, "%s; dropped %s.", summary, reasons or "none")

@@ -1,0 +1,63 @@
+"""Telling which sentences of outside text a recogniser could say as they are written."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import regex
+
+from newaconf.text.normalise import TextConfig, foreign_characters, normalise
+from newaconf.text.tokenizer import WORD_START
+
+DANDA = "।"
+
+# Not the full stop, which in Devanagari marks an abbreviation.
+_SENTENCE = regex.compile(r"[^।॥?!]+[।॥?!]*")
+_DEVANAGARI = regex.compile(r"\p{Devanagari}")
+_TAG = regex.compile(r"<.+>")
+
+
+def split_sentences(paragraph: str) -> list[str]:
+    """The sentences, each with the marks that end it. A typed | is a danda."""
+    return [each.strip() for each in _SENTENCE.findall(paragraph.replace("|", DANDA)) if each.strip()]
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """How an acoustic model writes. It has an `alphabet` only if its script is not Devanagari."""
+
+    config: TextConfig = TextConfig()
+    alphabet: frozenset[str] | None = None
+
+    @classmethod
+    def of_model(cls, config: TextConfig, pieces: Sequence[str]) -> Self:
+        written = [piece for piece in pieces if not _TAG.fullmatch(piece)]
+        letters = [character for character in "".join(written) if character.isalpha()]
+        if 2 * len(_DEVANAGARI.findall("".join(letters))) >= len(letters):
+            return cls(config)
+        return cls(config, frozenset(" " + "".join(written).replace(WORD_START, "")))
+
+    def write(self, text: str) -> str:
+        """The text as a training target, and in the model's letter case if it has only one."""
+        text = normalise(text, keep_punctuation=self.config.keep_punctuation)
+        if self.alphabet and not any(map(str.isupper, self.alphabet)):
+            return text.lower()
+        if self.alphabet and not any(map(str.islower, self.alphabet)):
+            return text.upper()
+        return text
+
+    def fault(self, written: str) -> str | None:
+        """Why a sentence that `write` gave is unfit, if it is.
+
+        It should then go whole: without its number, its neighbours would be a phrase that nobody says.
+        """
+        if not any(map(str.isalnum, written)):
+            return "no words"
+        if self.alphabet:
+            return None if self.alphabet.issuperset(written) else "characters that the model cannot write"
+        foreign = foreign_characters([written])
+        if any(map(str.isalpha, foreign)):
+            return "another script"
+        if any(map(str.isnumeric, foreign)):
+            return "digits"
+        return "symbols" if foreign else None
