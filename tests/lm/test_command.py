@@ -1,0 +1,120 @@
+import gzip
+import re
+import shutil
+
+import kenlm
+import pytest
+
+from newaconf.lm.arpa import read_arpa
+from newaconf.lm.estimate import estimate
+from newaconf.model.folder import save_model
+from tests.helpers import tiny_model, write_jsonl
+from tests.lm.models import FOUR_SENTENCES, assert_same_model
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "lm.arpa"
+
+
+def manifest(path, *texts):
+    rows = [{"audio_filepath": f"{path.stem}{n}.wav", "text": text} for n, text in enumerate(texts)]
+    return write_jsonl(path, rows)
+
+
+def text_file(path, *lines):
+    path.write_text("\n".join(lines), "utf-8")
+    return path
+
+
+def assert_learnt_from(out, *sentences):
+    assert_same_model(read_arpa(out), estimate(map(str.split, sentences), 5), 0)
+
+
+@pytest.mark.parametrize(("name", "options"), [("order3", "--order 3"), ("order5-pruned", "--prune 0,0,1")])
+def test_equals_lmplz(cli, shared, out, name, options):
+    folder = shared / "data/ngram"
+    assert cli("lm", folder / "corpus.txt", "-o", out, *options.split()).status == 0
+    assert_same_model(read_arpa(out), read_arpa(folder / f"{name}.arpa"), 1e-6)
+
+
+def test_outside_text_is_cleaned_and_transcripts_stay(cli, tmp_path, out):
+    train = manifest(tmp_path / "train.jsonl", "क ख।", "ग २। घ", "?")
+    outside = text_file(tmp_path / "web.txt", "च छ। क ख। ज १२ झ।", "ट (Tea)", "ठ + ड", "---", "त थ", "द, ध")
+    dev, test = manifest(tmp_path / "dev.jsonl", "क ख", "प"), manifest(tmp_path / "test.jsonl", "त थ।")
+    result = cli("lm", train, outside, "-o", out, "--dev", dev, "--exclude", test)
+
+    assert_learnt_from(out, "क ख", "ग २ घ", "च छ", "द ध")
+    assert (
+        "kept 2 of 8 sentences; dropped 2 with a match in dev or test, 1 with digits, "
+        "1 with another script, 1 with symbols, 1 with no words."
+    ) in result.err
+    assert "kept 2 of 3 sentences" in result.err
+    assert "Keeping 1 digits" in result.err
+    assert f"50.0% of the sentences of {dev}" in result.err
+    oracle = kenlm.Model(str(out))
+    assert f"Perplexity: {10 ** -((oracle.score('क ख') + oracle.score('प')) / 5):.1f} " in result.out
+    assert "Out of vocabulary: 33.33% (1 of 3 words)" in result.out
+
+
+def test_raw_web_text_leaves_only_devanagari(cli, shared, tmp_path, out):
+    lines = gzip.decompress((shared / "data/text/newari-raw.txt.gz").read_bytes()).decode().split("\n")
+    assert cli("lm", text_file(tmp_path / "web.txt", *lines[::5]), "-o", out, "--order", 2).status == 0
+    words = read_arpa(out).vocabulary[3:]
+    assert len(words) > 10_000
+    assert [word for word in words if not re.fullmatch("[\u0900-\u0963\u0971-\u097f]+", word)] == []
+
+
+def test_a_piece_model_counts_the_tokenizers_pieces(cli, tmp_path, out):
+    save_model(tiny_model(("<unk>", "▁", "▁क", "क", "ख")), tmp_path / "model")
+    source, dev = text_file(tmp_path / "web.txt", "कख खक"), manifest(tmp_path / "dev.jsonl", "कम")
+    result = cli("lm", source, "-o", out, "--model", tmp_path / "model", "--units", "pieces", "--dev", dev)
+    assert_learnt_from(out, "▁क ख ▁ ख क")
+    assert "(1 of 2 pieces)" in result.out
+
+
+def test_a_model_of_another_script_keeps_what_it_can_write(cli, tmp_path, out):
+    save_model(tiny_model(("<unk>", "▁", *"abc")), tmp_path / "model")
+    source = text_file(tmp_path / "web.txt", "A cab.", "a dab", "क")
+    result = cli("lm", source, "-o", out, "--model", tmp_path / "model")
+    assert_learnt_from(out, "a cab")
+    assert "2 with characters that the model cannot write" in result.err
+
+
+def test_held_out_clips_are_refused_as_input(cli, tmp_path, out):
+    train, test = manifest(tmp_path / "train.jsonl", "क"), manifest(tmp_path / "test.jsonl", "ख", "ग")
+    (tmp_path / "elsewhere").mkdir()
+    copy = shutil.copy(test, tmp_path / "elsewhere/copy.jsonl")
+    (tmp_path / "all.jsonl").write_bytes(train.read_bytes() + test.read_bytes())
+    for source in (test, copy, tmp_path / "all.jsonl"):
+        for option in ("--dev", "--exclude"):
+            result = cli("lm", train, source, "-o", out, option, test)
+            assert (result.status, out.exists()) == (1, False)
+            assert f"{source} holds utterances of {test}" in result.err
+    assert "Did you mean --exclude?" in cli("lm", test, "-o", out).err
+
+
+def test_running_again(cli, tmp_path, out):
+    command = ("lm", text_file(tmp_path / "web.txt", *FOUR_SENTENCES), "-o", out)
+    assert [cli(*command).status, cli(*command).status, cli(*command, "--order", 3).status] == [0, 0, 1]
+    assert_learnt_from(out, *FOUR_SENTENCES)
+    assert cli(*command, "--order", 3, "--overwrite").status == 0
+    assert kenlm.Model(str(out)).order == 3
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("", "no text"),
+        ("--prune 0,x", "whole numbers"),
+        ("--units pieces", "Give --model"),
+        ("--dev empty.txt", "no words"),
+        ("--exclude missing.jsonl", "Cannot read missing.jsonl"),
+    ],
+)
+def test_mistakes(cli, tmp_path, monkeypatch, out, options, message):
+    monkeypatch.chdir(tmp_path)
+    text_file(tmp_path / "empty.txt")
+    result = cli("lm", text_file(tmp_path / "web.txt", "English"), "-o", out, *options.split())
+    assert (result.status, out.exists()) == (1, False)
+    assert message in result.err

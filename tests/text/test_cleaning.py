@@ -1,0 +1,37 @@
+import pytest
+
+from newaconf.text.cleaning import Spelling, split_sentences
+from newaconf.text.normalise import TextConfig
+
+
+def test_sentences_end_at_dandas_but_not_at_abbreviations():
+    assert split_sentences("डा. क ।ख?! ग॥ घ | च") == ["डा. क ।", "ख?!", "ग॥", "घ ।", "च"]
+
+
+@pytest.mark.parametrize(
+    ("text", "fault"),
+    [
+        ("जित: छें, “वने\u200c” माः।", None),
+        ("दं २००१", "digits"),
+        ("दु[1]", "digits"),
+        ("इथेका (Ithaca) 2", "another script"),
+        ("क = ख", "symbols"),
+        ("* । *", "no words"),
+    ],
+)
+def test_faults(text, fault):
+    assert Spelling().fault(Spelling().write(text)) == fault
+
+
+def test_a_devanagari_model_gives_only_its_punctuation_setting():
+    spelling = Spelling.of_model(TextConfig(keep_punctuation=True), ["<unk>", "▁क", "ख", "a", "२"])
+    assert spelling.write("ग,  घ।") == "ग, घ।"
+    assert [spelling.fault(text) for text in ("ग, घ।", "क २", "।")] == [None, "digits", "no words"]
+
+
+@pytest.mark.parametrize(("pieces", "written"), [("ab", "ab ba"), ("AB", "AB BA"), ("abAB", "Ab ba")])
+def test_another_script_is_judged_by_the_models_letters(pieces, written):
+    spelling = Spelling.of_model(TextConfig(), ["<unk>", "▁", *pieces])
+    assert spelling.write("Ab, ba.") == written
+    assert spelling.fault(written) is None
+    assert spelling.fault(spelling.write("nub")) == "characters that the model cannot write"
