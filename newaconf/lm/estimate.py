@@ -130,7 +130,7 @@ def _interpolate(
 
 def _spell(levels: Sequence[_Counts], kept: NDArray[np.bool_]) -> NDArray[np.int32]:
     """The units [count, n] of the kept n-grams of the last level."""
-    ngrams = np.flatnonzero(kept)
+    ngrams: NDArray[np.integer] = np.flatnonzero(kept)
     ids = np.empty((len(ngrams), len(levels)), np.int32)
     for column, level in reversed(list(enumerate(levels))):
         ids[:, column], ngrams = level.last_units[ngrams], level.contexts[ngrams]
