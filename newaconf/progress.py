@@ -1,6 +1,9 @@
 """Progress bars, on standard error."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from operator import length_hint
 from typing import TypeVar
 
 from rich.console import Console
@@ -11,8 +14,9 @@ Item = TypeVar("Item")
 console = Console(stderr=True)
 
 
-def track(items: Iterable[Item], description: str, total: int | None = None) -> Iterator[Item]:
-    """Yield `items` under a bar that vanishes at the end, and that a log file never sees."""
+@contextmanager
+def progress_bar(description: str, total: int | None) -> Iterator[Callable[[int], None]]:
+    """A bar that vanishes at the end, and that a log file never sees. Yields a function to advance it."""
     with Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(),
@@ -23,4 +27,11 @@ def track(items: Iterable[Item], description: str, total: int | None = None) -> 
         redirect_stdout=False,
         disable=not (console.is_terminal or console.is_jupyter),
     ) as progress:
-        yield from progress.track(items, total=total, description=description)
+        yield partial(progress.advance, progress.add_task(description, total=total))
+
+
+def track(items: Iterable[Item], description: str, total: int | None = None) -> Iterator[Item]:
+    with progress_bar(description, total or length_hint(items) or None) as advance:
+        for item in items:
+            yield item
+            advance(1)

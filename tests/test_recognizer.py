@@ -6,6 +6,7 @@ import torch
 import newaconf
 from newaconf import recognizer
 from newaconf.audio.read import AudioError
+from newaconf.decode.transcript import Transcript
 from newaconf.errors import UserError
 from tests.helpers import RATE, noise, read_jsonl, tiny_model
 
@@ -52,6 +53,6 @@ def test_one_bad_clip_raises(asr):
 
 
 def test_a_clip_shorter_than_a_frame_has_no_text(asr):
-    assert asr.transcribe(noise(100), RATE) == recognizer.Transcript("")
+    assert asr.transcribe(noise(100), RATE) == Transcript("")
     assert asr.log_probs(noise(100), RATE).shape == (0, 7)
     assert asr.transcribe([]) == []

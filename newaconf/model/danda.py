@@ -30,9 +30,9 @@ class DandaHead(nn.Linear):
     def probabilities(self, encoded: Encoded) -> Tensor:
         return self(pool(encoded)).squeeze(1).sigmoid()
 
-    def punctuate(self, texts: list[str], encoded: Encoded) -> list[str]:
-        wanted = (self.probabilities(encoded) >= self.threshold).tolist()
-        return [
-            text + DANDA if danda and text and not text.endswith(_ENDINGS) else text
-            for text, danda in zip(texts, wanted, strict=True)
-        ]
+    def decide(self, encoded: Encoded) -> list[bool]:
+        return (self.probabilities(encoded) >= self.threshold).tolist()
+
+
+def punctuate(text: str, danda: bool) -> str:
+    return text + DANDA if danda and text and not text.endswith(_ENDINGS) else text

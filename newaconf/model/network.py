@@ -1,5 +1,6 @@
 """A whole model: front end, encoder and heads, with the tokenizer that names their rows."""
 
+import hashlib
 from collections.abc import Callable, Mapping
 from typing import Self
 
@@ -64,6 +65,13 @@ class Model(nn.Module):
 
     def parameter_count(self) -> int:
         return sum(parameter.numel() for parameter in self.parameters())
+
+    def fingerprint(self) -> str:
+        """A hash of the weights, which is the same in any container and on any device."""
+        digest = hashlib.sha256()
+        for _, tensor in sorted(self.state_dict().items()):
+            digest.update(tensor.numpy(force=True).tobytes())
+        return digest.hexdigest()
 
     def frame_count(self, samples: int) -> int:
         """The number of frames that the encoder gives for a clip."""

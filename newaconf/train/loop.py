@@ -8,6 +8,7 @@ from statistics import fmean
 
 import torch
 
+from newaconf.decode.greedy import decode_greedily
 from newaconf.errors import UserError
 from newaconf.model.config import Head
 from newaconf.model.conformer import Encoded
@@ -121,7 +122,7 @@ class Loop:
         recognizer, heads = Recognizer(self.model, self.model.device), self.model.config.heads
 
         def decode(encoded: Encoded) -> list[list[str]]:
-            by_head = [recognizer.decode(encoded, head) for head in heads]
+            by_head = [decode_greedily(self.model, head, encoded) for head in heads]
             return [[transcript.text for transcript in clip] for clip in zip(*by_head, strict=True)]
 
         clips = self.corpus.dev_audio

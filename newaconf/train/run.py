@@ -20,7 +20,7 @@ from newaconf.train.config import TrainConfig, load_config
 from newaconf.train.examples import Corpus, load_corpus
 from newaconf.train.loop import Loop
 from newaconf.train.run_folder import RunFolder, Summary
-from newaconf.train.start import starting_model, weights_fingerprint
+from newaconf.train.start import starting_model
 from newaconf.train.transducer_loss import import_rnnt_loss
 
 logger = logging.getLogger(__name__)
@@ -66,7 +66,7 @@ def train(
     inputs = {
         "training clips": fingerprint(train_set),
         "dev clips": fingerprint(dev_set),
-        "pretrained model": pretrained and weights_fingerprint(pretrained),
+        "pretrained model": pretrained and pretrained.fingerprint(),
         "tokenizer": hashlib.sha256("\n".join(model.tokenizer.pieces).encode()).hexdigest(),
     }
     del pretrained

@@ -1,6 +1,5 @@
 """The model that a run starts from."""
 
-import hashlib
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
@@ -58,10 +57,3 @@ def _as_trained(model: ModelConfig, config: TrainConfig) -> ModelConfig:
         default_head="rnnt" if "rnnt" in heads else "ctc",
         danda_threshold=None,
     )
-
-
-def weights_fingerprint(model: Model) -> str:
-    digest = hashlib.sha256()
-    for _, tensor in sorted(model.state_dict().items()):
-        digest.update(tensor.numpy(force=True).tobytes())
-    return digest.hexdigest()

@@ -12,8 +12,7 @@ import torch
 import newaconf
 from newaconf import hub
 from newaconf.errors import UserError
-from newaconf.model.conformer import Encoded
-from newaconf.model.danda import DandaHead
+from newaconf.model.danda import punctuate
 from newaconf.port import releases
 from newaconf.port.source import open_model
 from newaconf.text.tokenizer import Tokenizer
@@ -145,9 +144,7 @@ def test_kriti_gives_its_transcripts_and_probabilities(cli, kriti, slr43_test_au
 
 
 def test_no_danda_follows_nothing_or_another_ending():
-    always = DandaHead(2, threshold=0.0)
-    encoded = Encoded(torch.ones(4, 3, 2), torch.tensor([3, 0, 2, 1]), None)
-    assert always.punctuate(["वन", "", "छु?", "वल।"], encoded) == ["वन।", "", "छु?", "वल।"]
+    assert [punctuate(text, True) for text in ("वन", "", "छु?", "वल।")] == ["वन।", "", "छु?", "वल।"]
 
 
 def test_only_kriti_takes_the_head_beside_it(indic, kriti, tmp_path):

@@ -1,0 +1,151 @@
+"""A beam search for one head of a model: which of the searches runs, and on what."""
+
+import logging
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from copy import copy
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from newaconf.data.batching import sorted_batches
+from newaconf.decode.ctc_beam_batched import batched_search
+from newaconf.decode.ctc_beam_plain import plain_search
+from newaconf.decode.emissions import likeliest
+from newaconf.decode.fusion import Fusion
+from newaconf.decode.fusion_tables import FusionTables, build_fusion_tables
+from newaconf.decode.lexicon import Lexicon
+from newaconf.decode.rnnt_beam import RnntSearch
+from newaconf.decode.search_settings import Found, SearchSettings
+from newaconf.decode.transcript import Hypothesis, Transcript, dandas, spell
+from newaconf.decode.tuned import recall_settings
+from newaconf.errors import UserError
+from newaconf.lm.estimate import estimate
+from newaconf.lm.models import LanguageModel, TableModel, load_language_model
+from newaconf.model.config import Head
+from newaconf.model.conformer import Encoded
+from newaconf.model.device import exact_float32
+from newaconf.model.network import Model
+from newaconf.settings import require
+
+logger = logging.getLogger(__name__)
+
+# A search's batch is far larger than the encoder's, since each frame costs nearly the same for any number
+# of clips. These bound its frames times its beam, and so its memory.
+_MAX_CTC_ENTRIES, _MAX_RNNT_ENTRIES = 1 << 24, 1 << 20
+
+
+class Prepared(NamedTuple):
+    clip: Any  # Emissions for CTC, and encoded frames [frames, width] for RNN-T
+    danda: bool
+
+
+class BeamSearch:
+    """`prepare` keeps what is needed of each clip in an encoded batch, and `transcripts` searches many."""
+
+    def __init__(self, model: Model, head: Head, lm: LanguageModel, settings: SearchSettings) -> None:
+        self.model, self.head, self.settings = model, head, settings
+        self.lexicon = Lexicon(model.tokenizer, lm)
+        self.tables: FusionTables | None = None
+        if isinstance(lm, TableModel):
+            self.tables = build_fusion_tables(self.lexicon, lm).converted(
+                lambda table: table.to(model.device)
+            )
+        elif head == "rnnt":
+            raise UserError("a KenLM binary serves only the CTC head. Give its ARPA file, or use --head ctc.")
+
+    def with_settings(self, settings: SearchSettings) -> Self:
+        other = copy(self)
+        other.settings = settings
+        return other
+
+    def prepare(self, encoded: Encoded) -> list[Prepared]:
+        rows = encoded.frames if self.head == "rnnt" else self.model.ctc_log_probs(encoded.frames)
+        clips = zip(rows, encoded.lengths.tolist(), dandas(self.model, encoded), strict=True)
+        return [self.prepare_clip(clip[:length], danda) for clip, length, danda in clips]
+
+    def prepare_clip(self, rows: Tensor, danda: bool = False) -> Prepared:
+        """`rows` are a clip's CTC log-probabilities [frames, pieces + 1], or for RNN-T its encoded frames."""
+        rows = rows.to(self.model.device)
+        if self.head == "rnnt":
+            return Prepared(rows, danda)
+        return Prepared(likeliest(rows, self.lexicon, self.settings.pieces_per_frame), danda)
+
+    def transcripts(self, prepared: Sequence[Prepared], n_best: int = 0) -> list[Transcript]:
+        """Each with up to `n_best` hypotheses, of which none is further down than the margin."""
+        require(n_best >= 0, "'n_best' must be at least 0.")
+        with torch.no_grad(), exact_float32():
+            results = self._search([each.clip for each in prepared], max(n_best, 1))
+        transcripts = []
+        for found, (_, danda) in zip(results, prepared, strict=True):
+            near = [each for each in found[:n_best] if each.score > found[0].score - self.settings.margin]
+            transcripts.append(
+                Transcript(spell(self.model, found[0].pieces, danda), n_best=self._explain(near))
+            )
+        return transcripts
+
+    def _explain(self, found: Sequence[Found]) -> tuple[Hypothesis, ...]:
+        """The terms of each score. Under a piece model a text may come twice, and the better one stays."""
+        fusion = Fusion(self.lexicon, self.settings)
+        by_text = {hypothesis.text: hypothesis for hypothesis in map(fusion.explain, reversed(found))}
+        return tuple(sorted(by_text.values(), key=lambda hypothesis: -hypothesis.score))
+
+    def _search(self, clips: Sequence[Any], n_best: int) -> list[list[Found]]:
+        tables, settings = self.tables, self.settings
+        if tables is None:
+            return [plain_search(clip, Fusion(self.lexicon, settings)) for clip in clips]
+        if self.head == "rnnt" and self.model.transducer:
+            search = RnntSearch(self.model.transducer, tables, settings, self.lexicon.unknown)
+            frames = [len(clip) + 1 for clip in clips]
+            return _in_batches(
+                lambda batch: search.run(batch, n_best), clips, frames, _MAX_RNNT_ENTRIES / settings.beam
+            )
+        if self.model.device.type != "cpu":
+            frames, limit = [len(clip.symbols) for clip in clips], _MAX_CTC_ENTRIES / settings.beam
+            return _in_batches(
+                lambda batch: batched_search(batch, tables, settings, n_best), clips, frames, limit
+            )
+
+        from newaconf.decode.ctc_beam_compiled import compiled_search  # Loading numba takes half a second.
+
+        arrays = tables.converted(Tensor.numpy)
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            return list(pool.map(lambda clip: compiled_search(clip, arrays, settings, n_best), clips))
+
+
+def _in_batches(
+    search: Callable[[list[Any]], list[list[Found]]],
+    clips: Sequence[Any],
+    frames: Sequence[int],
+    max_frames: float,
+) -> list[list[Found]]:
+    results: dict[int, list[Found]] = {}
+    for batch in sorted_batches(frames, max_frames, None):
+        results.update(zip(batch, search([clips[index] for index in batch]), strict=True))
+    return [results[index] for index in range(len(clips))]
+
+
+def open_search(model: Model, lm: Path | None, head: Head | None, **given: Any) -> BeamSearch:
+    """A search whose settings are those `given`, or else those tuned for this model, or else the defaults."""
+    chosen = {name: value for name, value in given.items() if value is not None}
+    if lm is None:
+        require(
+            chosen.keys() <= {"beam"}, "The language model's weights mean nothing without one. Give --lm."
+        )
+        settings = SearchSettings(lm_weight=0, word_bonus=0)
+        no_model = TableModel(estimate([[]], order=1))
+        return BeamSearch(model, head or model.config.default_head, no_model, replace(settings, **chosen))
+
+    language_model = load_language_model(lm)
+    only_ctc = model.config.ctc and not isinstance(language_model, TableModel)
+    head = head or ("ctc" if only_ctc else model.config.default_head)
+    tuned = recall_settings(lm, model, head)
+    settings = replace(tuned or SearchSettings(), **chosen)
+    logger.info("Searching with the %s head and %s (%s).", head, settings, "tuned" if tuned else "not tuned")
+    try:
+        return BeamSearch(model, head, language_model, settings)
+    except UserError as error:
+        raise UserError(f"Cannot use {lm}: {error}") from None

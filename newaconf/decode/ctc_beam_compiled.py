@@ -1,0 +1,167 @@
+"""`plain_search` on `FusionTables`, compiled by numba for a CPU.
+
+It skips the candidates that the margin rules out, where the batched search computes them all.
+"""
+
+import math
+from typing import Any
+
+import numba
+import numpy as np
+
+from newaconf.decode.emissions import Emissions
+from newaconf.decode.fusion_tables import HASH_BASE, HASH_SPACE, OFF_TREE, ROOT, FusionTables
+from newaconf.decode.search_settings import Found, SearchSettings
+from newaconf.lm.ngrams import UNKNOWN_ID
+
+_ENTRY = np.dtype(
+    [(name, np.int64) for name in ("hash", "state", "node", "spelling_state", "last", "parent", "added")]
+    + [(name, np.float64) for name in ("score", "spelling", "look_ahead", "finish_gain")]
+    + [("finish_state", np.int64)]
+)
+_NOT_LOOKED_UP = -1
+
+
+def compiled_search(
+    emissions: Emissions, arrays: FusionTables, settings: SearchSettings, n_best: int
+) -> list[Found]:
+    """The `n_best` texts of one clip, best first. `arrays` holds numpy arrays in place of tensors."""
+    weights = float(settings.lm_weight), float(settings.word_bonus), float(settings.unseen_cost)
+    symbols, log_probs = emissions.symbols.numpy(), emissions.log_probs.numpy()
+    paths, scores = _search(
+        symbols, log_probs, arrays, weights, settings.beam, float(settings.margin), n_best
+    )
+    blank = arrays.symbols - 2
+    return [
+        Found(path[path < blank].tolist(), score) for path, score in zip(paths, scores.tolist(), strict=True)
+    ]
+
+
+@numba.njit(cache=True, nogil=True)
+def _search(
+    symbols: Any, log_probs: Any, tables: Any, weights: Any, width: int, margin: float, n_best: int
+) -> Any:
+    frames, choices = symbols.shape
+    blank = tables.symbols - 2
+    beam, candidates = np.zeros(width, _ENTRY), np.zeros(width * choices, _ENTRY)
+    start = beam[0]
+    start.state, start.spelling_state = tables.lm.start, tables.spelling_start
+    start.last, start.finish_state = blank, _NOT_LOOKED_UP
+    size = 1
+    parents, added = np.zeros((frames, width), np.int32), np.zeros((frames, width), np.int32)
+    slots = np.empty(1 << math.ceil(math.log2(4 * width)), np.int32)  # A hash table of candidates.
+    costs = np.empty(len(candidates))
+
+    for frame in range(frames):
+        floor = beam[0].score + log_probs[frame, 0] - margin
+        count = 0
+        for choice in range(choices):
+            symbol, log_prob = symbols[frame, choice], log_probs[frame, choice]
+            if beam[0].score + log_prob <= floor:
+                break
+            slots[:] = -1
+            for parent in range(size):
+                entry = beam[parent]
+                if entry.score + log_prob <= floor:
+                    break
+                grows = symbol != blank and symbol != entry.last
+                if grows and tables.closes[symbol] and entry.finish_state == _NOT_LOOKED_UP:
+                    _look_up_finish(entry, tables, weights)
+                candidates[count] = entry
+                candidate = candidates[count]
+                candidate.score += log_prob
+                candidate.last, candidate.parent, candidate.added = symbol, parent, symbol if grows else blank
+                if grows:
+                    _advance(candidate, symbol, tables, weights)
+                count += _merge(candidates, count, slots)
+
+        for index in range(count):
+            costs[index] = -candidates[index].score
+        best = _lowest(costs[:count], width)
+        size = len(best)
+        for rank, index in enumerate(best):
+            beam[rank] = candidates[index]
+            parents[frame, rank], added[frame, rank] = beam[rank].parent, beam[rank].added
+
+    paths, scores = np.zeros((min(size, n_best), frames), np.int32), np.zeros(min(size, n_best))
+    for rank in range(len(paths)):
+        scores[rank], index = beam[rank].score, rank
+        for frame in range(frames - 1, -1, -1):
+            paths[rank, frame], index = added[frame, index], parents[frame, index]
+    return paths, scores
+
+
+@numba.njit(inline="always")
+def _look_up_finish(entry: Any, tables: Any, weights: Any) -> None:
+    """What finishing the pending unit would give. It is kept for as long as the text stays the same."""
+    lm, unit = tables.lm, tables.node_units[entry.node]
+    for level in range(lm.suffixes.shape[1]):
+        ngram = _find(lm.keys, np.int64(lm.suffixes[entry.state, level]) * lm.units + unit)
+        if ngram >= 0:
+            entry.finish_gain = lm.log_probs[ngram] + lm.penalties[entry.state, level]
+            entry.finish_state = lm.next_states[ngram]
+            break
+    if unit == UNKNOWN_ID:
+        entry.finish_gain += weights[2] * (
+            entry.spelling + tables.spelling_ends[entry.spelling_state] - tables.uniform
+        )
+
+
+@numba.njit(inline="always")
+def _advance(entry: Any, symbol: int, tables: Any, weights: Any) -> None:
+    lm_weight, word_bonus, unseen_cost = weights
+    gain = -entry.look_ahead
+    if tables.closes[symbol]:
+        if entry.node != ROOT:
+            gain += entry.finish_gain
+            entry.state, entry.hash = entry.finish_state, entry.hash * HASH_BASE + HASH_SPACE
+        entry.node, entry.spelling = ROOT, 0.0
+    if symbol == tables.symbols - 1:
+        gain += tables.sentence_ends[entry.state]
+    if entry.node != OFF_TREE:
+        arc = _find(tables.arc_keys, entry.node * tables.symbols + symbol)
+        entry.node = tables.arc_targets[arc] if arc >= 0 else OFF_TREE
+    entry.spelling += tables.spelling_steps[entry.spelling_state, symbol]
+    as_unseen = tables.unknown + unseen_cost * (entry.spelling - tables.uniform)
+    entry.look_ahead = 0.0 if entry.node == ROOT else max(tables.node_masses[entry.node], as_unseen)
+    entry.score += (
+        lm_weight * (gain + entry.look_ahead) + word_bonus * tables.begins_word[entry.spelling_state, symbol]
+    )
+    entry.spelling_state = tables.spelling_next[entry.spelling_state, symbol]
+    entry.hash = entry.hash * tables.hash_factors[symbol] + tables.hash_terms[symbol]
+    entry.finish_state = _NOT_LOOKED_UP
+
+
+@numba.njit(inline="always")
+def _merge(candidates: Any, newest: int, slots: Any) -> bool:
+    """Add the newest candidate to an earlier one with its text. Returns whether there was none."""
+    candidate = candidates[newest]
+    slot = (candidate.hash * HASH_BASE >> 32) & (len(slots) - 1)
+    while slots[slot] >= 0:
+        earlier = candidates[slots[slot]]
+        if earlier.hash == candidate.hash:
+            earlier.score = np.logaddexp(earlier.score, candidate.score)
+            return False
+        slot = (slot + 1) & (len(slots) - 1)
+    slots[slot] = newest
+    return True
+
+
+@numba.njit(inline="always")
+def _find(keys: Any, key: int) -> int:
+    """The index of `key` in sorted `keys`, or -1. The loop has no branch to mispredict."""
+    first, count = 0, len(keys)
+    while count > 1:
+        half = count // 2
+        first += half * (keys[first + half] <= key)
+        count -= half
+    return first if keys[first] == key else -1
+
+
+@numba.njit
+def _lowest(costs: Any, count: int) -> Any:
+    """The indices of the `count` lowest costs, lowest first."""
+    if len(costs) <= count:
+        return np.argsort(costs)
+    indices = np.argpartition(costs, count - 1)[:count]
+    return indices[np.argsort(costs[indices])]

@@ -1,0 +1,165 @@
+"""`Fusion` as tensors: an automaton that takes a whole batch of texts one symbol further."""
+
+import math
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from newaconf.decode.lexicon import Lexicon
+from newaconf.decode.search_settings import SearchSettings
+from newaconf.lm.models import TableModel
+from newaconf.lm.ngrams import END_ID, UNKNOWN_ID
+from newaconf.lm.tables import NGramTables
+from newaconf.text.tokenizer import UNKNOWN
+
+# Two nodes of the prefix tree: no unit is pending; and one is, but no seen unit begins so.
+ROOT, OFF_TREE = 0, 1
+# A text is known by a polynomial hash of its characters, which wraps around at 64 bits.
+HASH_BASE, HASH_SPACE = 0x5851F42D4C957F2D, ord(" ")
+
+
+class Texts(NamedTuple):
+    """Texts so far, as tensors of one shape."""
+
+    hash: Tensor
+    state: Tensor  # of the language model, after the finished units
+    node: Tensor  # of the pending unit, in the prefix tree
+    spelling_state: Tensor
+    spelling: Tensor  # the log-probability of the pending unit's characters
+    look_ahead: Tensor
+
+
+class FusionTables(NamedTuple):
+    lm: NGramTables
+    sentence_ends: Tensor  # [LM states]: the log-probability of ending there
+    symbols: int  # The last two are the blank and the end.
+    closes: Tensor  # [symbols]
+    hash_factors: Tensor  # [symbols]
+    hash_terms: Tensor  # [symbols]
+    arc_keys: Tensor  # [arcs], sorted: node * symbols + symbol
+    arc_targets: Tensor  # [arcs]
+    node_units: Tensor  # [nodes]: the unit that ends there, or <unk>
+    node_masses: Tensor  # [nodes]: see Lexicon.prefixes
+    unknown: float  # The unigram of <unk>.
+    uniform: float  # See Spelling.
+    spelling_start: int
+    spelling_next: Tensor  # [spelling states, symbols]
+    spelling_steps: Tensor  # [spelling states, symbols]
+    spelling_ends: Tensor  # [spelling states]
+    begins_word: Tensor  # [spelling states, symbols]
+
+    def converted(self, convert: Any) -> Self:
+        """A copy with `convert` applied to every tensor: to move them, or to make them arrays."""
+
+        def each(table: Any) -> Any:
+            return type(table)(*(convert(x) if isinstance(x, Tensor) else x for x in table))
+
+        return each(self._replace(lm=each(self.lm)))
+
+    def start(self, *shape: int) -> Texts:
+        integers = (0, self.lm.start, ROOT, self.spelling_start)
+        return Texts(*(torch.full(shape, x, device=self.closes.device) for x in (*integers, 0.0, 0.0)))
+
+    def advance(self, texts: Texts, symbols: Tensor, settings: SearchSettings) -> tuple[Texts, Tensor]:
+        """Each text after each symbol, and what that adds to its score. The shapes broadcast."""
+        # What finishing the pending unit would give does not depend on the symbol, so it is looked up once.
+        unit = self.node_units[texts.node]
+        log_prob, finished_state = self.lm.look_up(texts.state, unit)
+        spelt = texts.spelling + self.spelling_ends[texts.spelling_state] - self.uniform
+        log_prob = log_prob + torch.where(unit == UNKNOWN_ID, settings.unseen_cost * spelt, 0)
+
+        closes = self.closes[symbols]
+        finishes = closes & (texts.node != ROOT)
+        state = torch.where(finishes, finished_state, texts.state)
+        gain = torch.where(finishes, log_prob, 0) - texts.look_ahead
+        gain = gain + torch.where(symbols == self.symbols - 1, self.sentence_ends[state], 0)
+
+        arc = torch.where(closes, ROOT, texts.node) * self.symbols + symbols
+        found = torch.searchsorted(self.arc_keys, arc.contiguous()).clamp(max=len(self.arc_keys) - 1)
+        node = torch.where(self.arc_keys[found] == arc, self.arc_targets[found], OFF_TREE)
+        step = texts.spelling_state, symbols
+        spelling = torch.where(closes, 0, texts.spelling) + self.spelling_steps[step]
+        as_unseen = self.unknown + settings.unseen_cost * (spelling - self.uniform)
+        look_ahead = torch.where(node == ROOT, 0, self.node_masses[node].maximum(as_unseen))
+
+        hashed = torch.where(finishes, texts.hash * HASH_BASE + HASH_SPACE, texts.hash)
+        hashed = hashed * self.hash_factors[symbols] + self.hash_terms[symbols]
+        after = Texts(hashed, state, node, self.spelling_next[step], spelling, look_ahead)
+        return after, settings.lm_weight * (gain + look_ahead) + settings.word_bonus * self.begins_word[step]
+
+
+def build_fusion_tables(lexicon: Lexicon, lm: TableModel) -> FusionTables:
+    nodes = {"": ROOT} | {prefix: node for node, prefix in enumerate(lexicon.prefixes, OFF_TREE + 1)}
+    arc_keys, arc_targets = _arcs(nodes, lexicon.letters)
+    all_states = torch.arange(len(lm.tables.suffixes)).split(1 << 20)
+    spelling_next, spelling_steps, begins_word = _spelling_by_symbol(lexicon)
+    spelt = not lexicon.of_pieces
+    return FusionTables(
+        lm=lm.tables,
+        sentence_ends=torch.cat(
+            [lm.tables.look_up(states, torch.tensor(END_ID))[0] for states in all_states]
+        ),
+        symbols=len(lexicon.letters),
+        closes=torch.tensor(lexicon.closes),
+        hash_factors=torch.tensor([_wrapped(HASH_BASE ** len(letters)) for letters in lexicon.letters]),
+        hash_terms=torch.tensor([_hash(letters) for letters in lexicon.letters]),
+        arc_keys=arc_keys,
+        arc_targets=arc_targets,
+        node_units=torch.tensor(
+            [UNKNOWN_ID] * 2
+            + [lm.ids[each] if each in lexicon.units else UNKNOWN_ID for each in lexicon.prefixes]
+        ),
+        node_masses=torch.tensor([0.0, -math.inf, *lexicon.prefixes.values()]),
+        unknown=lm.unigrams[UNKNOWN],
+        uniform=lexicon.spelling.uniform,
+        spelling_start=lexicon.spelling.start,
+        spelling_next=spelling_next,
+        spelling_steps=spelling_steps * spelt,
+        spelling_ends=lexicon.spelling.log_probs[:, END_ID] * spelt,
+        begins_word=begins_word,
+    )
+
+
+def _arcs(nodes: dict[str, int], letters: list[str]) -> tuple[Tensor, Tensor]:
+    """Every way for a symbol to lead from one node to another, so that a word may be cut in any way."""
+    spelt_by: dict[str, list[int]] = {}
+    for symbol, text in enumerate(letters):
+        for first in range(len(text) + 1):  # Its endings too, so that the search below knows when to stop.
+            spelt_by.setdefault(text[first:], [])
+        spelt_by[text].append(symbol)
+    arcs = [(ROOT * len(letters) + symbol, ROOT) for symbol in spelt_by[""]]
+    for prefix, node in nodes.items():
+        for cut in reversed(range(len(prefix))):
+            if prefix[cut:] not in spelt_by:
+                break
+            if prefix[:cut] in nodes:
+                arcs += [
+                    (nodes[prefix[:cut]] * len(letters) + symbol, node) for symbol in spelt_by[prefix[cut:]]
+                ]
+    keys, targets = torch.tensor(sorted(arcs)).T.contiguous()
+    return keys, targets
+
+
+def _spelling_by_symbol(lexicon: Lexicon) -> list[Tensor]:
+    """The next state, the log-probability, and whether a word begins: each [spelling states, symbols]."""
+    spelling, columns = lexicon.spelling, []
+    for characters, starts_word in zip(lexicon.characters, lexicon.starts_word, strict=True):
+        states = torch.arange(len(spelling.log_probs))
+        states = torch.full_like(states, spelling.start) if starts_word else states
+        begins_word, total = (states == spelling.start) & bool(characters), torch.zeros(len(states))
+        for character in spelling.character_ids(characters):
+            total, states = (
+                total + spelling.log_probs[states, character],
+                spelling.next_states[states, character],
+            )
+        columns.append((states, total, begins_word))
+    return [torch.stack(column, dim=1) for column in zip(*columns, strict=True)]
+
+
+def _hash(text: str) -> int:
+    return _wrapped(sum(ord(character) * HASH_BASE**place for place, character in enumerate(reversed(text))))
+
+
+def _wrapped(value: int) -> int:
+    return (value + 2**63) % 2**64 - 2**63

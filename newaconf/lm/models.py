@@ -1,0 +1,78 @@
+"""The two kinds of file that a search can fuse: ARPA, and KenLM's binary."""
+
+import math
+import mmap
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+
+from newaconf.errors import UserError
+from newaconf.lm.arpa import read_arpa
+from newaconf.lm.ngrams import SPECIAL_UNITS, UNKNOWN_ID, NGrams
+from newaconf.lm.tables import build_tables
+
+_KENLM_MAGIC = b"mmap lm "
+
+
+class LanguageModel(Protocol):
+    """Scores are natural logs. `unigrams` has each unit's, and begins with `SPECIAL_UNITS`."""
+
+    unigrams: dict[str, float]
+    start: Any
+
+    def score(self, state: Any, unit: str) -> tuple[float, Any]:
+        """The log-probability of `unit` after `state`, as <unk> if it is unseen, and the next state."""
+
+
+class TableModel:
+    def __init__(self, ngrams: NGrams) -> None:
+        self.tables = build_tables(ngrams)
+        self.start = self.tables.start
+        self.ids = {unit: index for index, unit in enumerate(ngrams.vocabulary)}
+        self.unigrams = dict(zip(self.ids, self.tables.log_probs[: len(self.ids)].tolist(), strict=True))
+
+    def score(self, state: int, unit: str) -> tuple[float, int]:
+        log_prob, after = self.tables.look_up(
+            torch.tensor([state]), torch.tensor([self.ids.get(unit, UNKNOWN_ID)])
+        )
+        return float(log_prob), int(after)
+
+
+class KenlmModel:
+    def __init__(self, path: Path) -> None:
+        try:
+            import kenlm
+        except ImportError:
+            raise UserError("it is a KenLM binary. Run `pip install kenlm`, or give its ARPA file.") from None
+        try:
+            self._model = kenlm.Model(str(path))
+        except OSError as error:
+            raise UserError(f"kenlm cannot read it ({error}).") from None
+        self._new_state, self.start, empty = kenlm.State, kenlm.State(), kenlm.State()
+        self._model.BeginSentenceWrite(self.start)
+        self._model.NullContextWrite(empty)
+        self.unigrams = {unit: self.score(empty, unit)[0] for unit in (*SPECIAL_UNITS, *_stored_units(path))}
+
+    def score(self, state: Any, unit: str) -> tuple[float, Any]:
+        after = self._new_state()
+        return self._model.BaseScore(state, unit, after) * math.log(10), after
+
+
+def load_language_model(path: Path) -> LanguageModel:
+    with path.open("rb") as stream:
+        is_binary = stream.read(len(_KENLM_MAGIC)) == _KENLM_MAGIC
+    ngrams = None if is_binary else read_arpa(path)
+    try:
+        return KenlmModel(path) if ngrams is None else TableModel(ngrams)
+    except UserError as error:
+        raise UserError(f"Cannot use {path}: {error}") from None
+
+
+def _stored_units(path: Path) -> list[str]:
+    """kenlm's module cannot list a vocabulary, but the file ends with it: <unk> first, a zero after each."""
+    with path.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        first = content.rfind(b"<unk>\0")
+        if first < 0:
+            raise UserError("it was built without its vocabulary. Run build_binary again, without -v.")
+        return content[first:-1].decode(errors="replace").split("\0")

@@ -1,0 +1,45 @@
+"""How likely a spelling is for a word that the language model has not seen.
+
+Kneser-Ney leaves a share of each context's probability to unseen words, and gives every one of them the
+same part of it: one over the size of the vocabulary. That is too little for a short, well-formed word and
+far too much for a long jumble. A character n-gram of the vocabulary's own words takes that part's place.
+"""
+
+import math
+from collections.abc import Collection
+
+import torch
+
+from newaconf.lm.estimate import estimate
+from newaconf.lm.ngrams import END_ID, UNKNOWN_ID
+from newaconf.lm.tables import build_tables
+
+_ORDER = 4
+_PRUNE = (0, 0, 1)
+
+
+class Spelling:
+    """An automaton over characters: `log_probs` and `next_states` are [states, characters]."""
+
+    def __init__(self, words: Collection[str]) -> None:
+        ngrams = estimate(sorted(words) or [" "], _ORDER, _PRUNE)
+        tables = build_tables(ngrams)
+        self.start = tables.start
+        self.uniform = -math.log(len(words) + 1)
+        self._ids = {character: index for index, character in enumerate(ngrams.vocabulary)}
+        everywhere = torch.arange(len(tables.suffixes))
+        columns = [tables.look_up(everywhere, torch.tensor(index)) for index in self._ids.values()]
+        self.log_probs, self.next_states = (
+            torch.stack(column, dim=1) for column in zip(*columns, strict=True)
+        )
+        self._arrays = self.log_probs.numpy(), self.next_states.numpy()
+
+    def character_ids(self, text: str) -> list[int]:
+        return [self._ids.get(character, UNKNOWN_ID) for character in text]
+
+    def score(self, text: str, *, finished: bool) -> float:
+        """The log-probability of a word, or of its beginning, against the part that it replaces."""
+        (log_probs, next_states), state, total = self._arrays, self.start, -self.uniform
+        for character in self.character_ids(text) + [END_ID] * finished:
+            total, state = total + float(log_probs[state, character]), next_states[state, character]
+        return total

@@ -1,0 +1,174 @@
+"""The search as users meet it: files, options, tuning and real speech."""
+
+import math
+import shutil
+import sys
+
+import kenlm
+import pytest
+import soundfile
+
+import newaconf
+from newaconf.decode.search_settings import SearchSettings
+from newaconf.errors import UserError
+from newaconf.experiments.tune import explore
+from newaconf.lm.arpa_writer import write_arpa
+from newaconf.lm.estimate import estimate
+from newaconf.model.folder import save_model
+from newaconf.recognizer import Recognizer
+from newaconf.scoring.rates import score
+from tests.decode.searches import PIECES, tiny_lm
+from tests.helpers import RATE, noise, read_jsonl, tiny_model, write_jsonl
+
+
+@pytest.fixture(scope="module")
+def five_gram(shared, tmp_path_factory):
+    from newaconf.cli import app
+
+    path = tmp_path_factory.mktemp("lm") / "nepali.arpa"
+    sources = [shared / "data/text/nepali.txt.gz", shared / "data/slr43/train.jsonl"]
+    app(["lm", *map(str, sources), "-o", str(path), "--prune", "0,0,1"], standalone_mode=False)
+    return path
+
+
+@pytest.fixture(scope="module")
+def references(shared):
+    return [row["text"] for row in read_jsonl(shared / "data/slr43/test.jsonl")]
+
+
+def test_tuned_on_dev_it_beats_the_best_peer_on_test(
+    cli, shared, five_gram, slr43_test_audio, references, tmp_path
+):
+    model, lm = shared / "checkpoints/nemo3", shutil.copy(five_gram, tmp_path)
+    outcome = cli("tune", model, "--lm", lm, "--dev", shared / "data/slr43/dev.jsonl")
+    asr = newaconf.load(model)
+    search = asr.beam_search(lm)
+    assert f"Chose {search.settings}," in outcome.out
+    assert (tmp_path / "nepali.arpa.ctc.png").read_bytes().startswith(b"\x89PNG")
+    scores = score(references, [each.text for each in asr.transcribe(slr43_test_audio, RATE, search=search)])
+    assert scores.wer <= 60.9
+    assert scores.cer <= 28.3
+
+
+def test_rnnt_fusion_lowers_wer_even_untuned(shared, five_gram, slr43_test_audio, references):
+    asr = newaconf.load(shared / "checkpoints/indicconformer", language="ne")
+    greedy, fused = (
+        score(
+            references[:40],
+            [each.text for each in asr.transcribe(slr43_test_audio[:40], RATE, search=search)],
+        )
+        for search in (None, asr.beam_search(five_gram, beam=8))
+    )
+    assert fused.wer < greedy.wer
+
+
+@pytest.mark.parametrize("kind", ["arpa", "binary"])
+def test_n_best_rows_carry_kenlms_scores(cli, shared, tmp_path, kind):
+    lm, clip = shared / f"data/ngram/order3.{kind}", min((shared / "data/slr54").rglob("*.flac"))
+    cli(
+        "transcribe",
+        shared / "checkpoints/nemo3",
+        clip,
+        "--lm",
+        lm,
+        "--n-best",
+        5,
+        "-o",
+        tmp_path / "hyp.jsonl",
+    )
+    (row,), oracle = read_jsonl(tmp_path / "hyp.jsonl"), kenlm.Model(str(lm))
+    assert len({each["text"] for each in row["n_best"]}) == 5
+    assert row["n_best"][0]["text"] == row["pred_text"]
+    for each in row["n_best"]:
+        assert each["lm"] == pytest.approx(oracle.score(each["text"]) * math.log(10), abs=1e-4)
+
+
+def test_kriti_keeps_its_danda_under_a_search(shared, slr43_test_audio):
+    asr, rows = (
+        newaconf.load(shared / "checkpoints/kriti"),
+        read_jsonl(shared / "checkpoints/kriti/expected.jsonl"),
+    )
+    transcripts = asr.transcribe(slr43_test_audio[:12], RATE, search=asr.beam_search(beam=2))
+    assert [each.text.endswith("।") for each in transcripts] == [
+        row["rnnt"].endswith("।") for row in rows[:12]
+    ]
+
+
+def test_a_binary_takes_the_ctc_head_and_says_what_it_needs(shared, monkeypatch):
+    asr, binary = (
+        newaconf.load(shared / "checkpoints/indicconformer", language="ne"),
+        shared / "data/ngram/order3.binary",
+    )
+    assert asr.beam_search(binary).head == "ctc"
+    with pytest.raises(UserError, match="serves only the CTC head"):
+        asr.beam_search(binary, head="rnnt")
+    monkeypatch.setitem(sys.modules, "kenlm", None)
+    with pytest.raises(UserError, match="pip install kenlm"):
+        asr.beam_search(binary)
+
+
+@pytest.mark.parametrize(
+    ("units", "message"),
+    [
+        ([chr(100 + piece) for piece in range(1, 30)], "NeMo's encoded token ids"),
+        (["▁क", "▁ने", "पाल"], "another tokenizer's pieces: ▁ने, पाल"),
+        (["the", "cat", "का"], "cannot spell most of its words"),
+    ],
+)
+def test_a_model_whose_units_do_not_fit_is_refused(tmp_path, units, message):
+    write_arpa(estimate([units], 2), tmp_path / "lm.arpa", overwrite=False)
+    with pytest.raises(UserError, match=f"lm.arpa: .*{message}"):
+        Recognizer(tiny_model(PIECES)).beam_search(tmp_path / "lm.arpa")
+
+
+def test_tuning_holds_only_for_the_same_weights_and_language_model_and_options_win(cli, tmp_path):
+    lm = tiny_lm(tmp_path, "words")
+    save_model(tiny_model(PIECES), tmp_path / "model")
+    soundfile.write(tmp_path / "a.wav", noise(RATE), RATE)
+    rows = [{"audio_filepath": name, "text": "का क"} for name in ("gone.wav", "a.wav")]
+    assert (
+        cli(
+            "tune",
+            tmp_path / "model",
+            "--lm",
+            lm,
+            "--dev",
+            write_jsonl(tmp_path / "dev.jsonl", rows),
+            "--beam",
+            4,
+        ).status
+        == 3
+    )
+    asr = newaconf.load(tmp_path / "model")
+    assert (asr.beam_search(lm).settings.beam, asr.beam_search(lm, beam=9).settings.beam) == (4, 9)
+    untuned = SearchSettings(beam=128, lm_weight=0.4, word_bonus=1.5)
+    assert Recognizer(tiny_model(PIECES, seed=1)).beam_search(lm).settings == untuned
+    write_arpa(estimate([["का"]], 2), lm, overwrite=True)
+    assert asr.beam_search(lm).settings == untuned
+
+
+def test_tuning_will_not_buy_words_with_characters():
+    said = ["कखगम कखगम कखगम कखगम"]
+    greedy = score(said, ["कखग कखग कखग कखग"])
+    fewer_words_wrong, both_lower = score(said, ["कखगम कखगम कखगम"]), score(said, ["कखगम कखग कखग कखग"])
+    tuning = explore(
+        lambda each: fewer_words_wrong if each.lm_weight > 0.3 else both_lower, greedy, SearchSettings()
+    )
+    assert tuning.best.lm_weight <= 0.3
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--lm-weight", 1], "Give --lm"),
+        (["--n-best", 2, "--format", "jsonl"], "needs a beam search"),
+        (["--beam", 4, "--n-best", 2], "needs --format jsonl"),
+        (["--beam", 10**6], "at most 4096"),
+        (["--lm", "gone.arpa"], "gone.arpa: No such file"),
+    ],
+)
+def test_a_mistake_is_one_message(cli, tmp_path, options, message):
+    save_model(tiny_model(PIECES), tmp_path / "model")
+    outcome = cli("transcribe", tmp_path / "model", "a.wav", *options)
+    assert (outcome.status, outcome.out) == (1, "")
+    assert message in outcome.err

@@ -1,0 +1,168 @@
+import logging
+from collections import defaultdict
+from dataclasses import replace
+from itertools import groupby, product
+
+import numpy as np
+import pytest
+import torch
+from torch import Tensor
+
+import newaconf
+from newaconf.decode import cuda_graph
+from newaconf.decode.beam_search import BeamSearch
+from newaconf.decode.ctc_beam_batched import Beams, batched_search
+from newaconf.decode.ctc_beam_compiled import compiled_search
+from newaconf.decode.ctc_beam_plain import plain_search
+from newaconf.decode.emissions import Emissions
+from newaconf.decode.fusion import Fusion
+from newaconf.decode.search_settings import SearchSettings
+from newaconf.lm.models import load_language_model
+from tests.decode.searches import PIECES, assert_n_best, exhaustive, tiny_lm
+from tests.helpers import RATE, tiny_model
+
+WIDE = SearchSettings(beam=4096, lm_weight=0.7, word_bonus=0.9, unseen_cost=1.3, margin=80)
+BLANK = len(PIECES)
+
+
+def plain(search, clips, count):
+    return [plain_search(clip, Fusion(search.lexicon, search.settings))[:count] for clip in clips]
+
+
+def compiled(search, clips, count):
+    return [
+        compiled_search(clip, search.tables.converted(Tensor.numpy), search.settings, count) for clip in clips
+    ]
+
+
+def batched(search, clips, count, device="cpu"):
+    clips = [Emissions(*(each.to(device) for each in clip)) for clip in clips]
+    return batched_search(
+        clips, search.tables.converted(lambda table: table.to(device)), search.settings, count
+    )
+
+
+def on_cuda(search, clips, count):
+    return batched(search, clips, count, "cuda")
+
+
+FAST = [compiled, batched, pytest.param(on_cuda, marks=pytest.mark.gpu)]
+
+
+def tiny_search(arpa, settings):
+    return BeamSearch(tiny_model(PIECES), "ctc", load_language_model(arpa), settings)
+
+
+def every_alignment(log_probs):
+    by_pieces = defaultdict(list)
+    for path in product(range(1, BLANK + 1), repeat=len(log_probs)):
+        pieces = tuple(symbol for symbol, _ in groupby(path) if symbol != BLANK)
+        by_pieces[pieces].append(sum(frame[symbol] for frame, symbol in zip(log_probs, path, strict=True)))
+    return {pieces: np.logaddexp.reduce(scores) for pieces, scores in by_pieces.items()}
+
+
+def assert_same(search, found, expected):
+    spell = search.model.tokenizer.decode
+    for ours, theirs in zip(found, expected, strict=True):
+        ours, theirs = (
+            [x for x in each if x.score > each[0].score - search.settings.margin] for each in (ours, theirs)
+        )
+        assert [spell(each.pieces) for each in ours] == [spell(each.pieces) for each in theirs]
+        assert [each.score for each in ours] == pytest.approx([each.score for each in theirs], abs=1e-3)
+
+
+@pytest.mark.parametrize("run", [plain, *FAST])
+@pytest.mark.parametrize("units", ["words", "pieces"])
+def test_a_wide_beam_equals_exhaustive_search(tmp_path, run, units):
+    torch.manual_seed(0)
+    arpa = tiny_lm(tmp_path, units)
+    search = tiny_search(arpa, WIDE)
+    clips = [(2 * torch.randn(frames, BLANK + 1)).log_softmax(-1) for frames in (5, 0, 1, 3, 5, 4)]
+    for clip, found in zip(
+        clips, run(search, [search.prepare_clip(clip).clip for clip in clips], 20), strict=True
+    ):
+        expected = exhaustive(every_alignment(clip.tolist()), search, arpa)
+        hypotheses = {each.text: each for each in map(Fusion(search.lexicon, WIDE).explain, reversed(found))}
+        assert_n_best(
+            sorted(hypotheses.values(), key=lambda each: -each.score), expected, min(3, len(expected))
+        )
+
+
+@pytest.mark.parametrize("run", FAST)
+@pytest.mark.parametrize("units", ["words", "pieces"])
+@pytest.mark.parametrize(("beam", "choices", "margin"), [(1, 7, 9), (5, 3, 9), (24, 7, 4)])
+def test_a_narrow_beam_prunes_as_the_plain_search_does_in_any_batch(
+    tmp_path, run, units, beam, choices, margin
+):
+    torch.manual_seed(1)
+    settings = replace(WIDE, beam=beam, pieces_per_frame=choices, margin=margin)
+    search = tiny_search(tiny_lm(tmp_path, units), settings)
+    clips = [
+        search.prepare_clip((2 * torch.randn(n, BLANK + 1)).log_softmax(-1)).clip for n in range(0, 40, 3)
+    ]
+    expected = plain(search, clips, 4)
+    assert_same(search, run(search, clips, 4), expected)
+    assert_same(search, run(search, clips[3:4], 4), expected[3:4])
+
+
+@pytest.mark.parametrize("run", FAST)
+def test_on_real_speech_the_tables_agree_with_kenlms_own_binary(shared, slr43_test_audio, run):
+    asr = newaconf.load(shared / "checkpoints/nemo3", device="cpu")
+    binary, arpa = (
+        asr.beam_search(shared / f"data/ngram/order3.{kind}", beam=16) for kind in ("binary", "arpa")
+    )
+    assert binary.tables is None
+    clips = [arpa.prepare_clip(asr.log_probs(audio, RATE)).clip for audio in slr43_test_audio[:12]]
+    assert_same(arpa, run(arpa, clips, 1), plain(binary, clips, 1))
+
+
+def test_clear_unseen_words_stay_apart_and_a_longer_one_costs_more(tmp_path):
+    search = tiny_search(tiny_lm(tmp_path, "words"), SearchSettings())
+
+    def heard(*path):
+        log_probs = (12 * torch.eye(BLANK + 1)[list(path)]).log_softmax(-1)
+        return search.transcripts([search.prepare_clip(log_probs)], n_best=1)[0].n_best[0]
+
+    assert heard(1, 3, 2, 1, 3, 5).text == "ाक ाका"
+    costs = [heard(*[3, 2] * length).spelling for length in (1, 2, 3)]
+    assert costs[0] > costs[1] > costs[2]
+
+
+def test_a_step_never_reads_a_value_back_from_its_device(tmp_path):
+    """Meta tensors hold no values, so any step that would make a GPU wait for the host fails on them."""
+    search = tiny_search(tiny_lm(tmp_path, "words"), SearchSettings(beam=8))
+    clip = Emissions(*(each.to("meta") for each in search.prepare_clip(torch.zeros(5, BLANK + 1)).clip))
+    beams = Beams([clip, clip], search.tables.converted(lambda table: table.to("meta")), search.settings)
+    tensors = [*beams.texts, *(each for each in vars(beams).values() if isinstance(each, Tensor))]
+    beams.step()
+    after = [*beams.texts, *(each for each in vars(beams).values() if isinstance(each, Tensor))]
+    assert list(map(id, after)) == list(map(id, tensors))  # A replayed graph can only write in place.
+
+
+@pytest.mark.parametrize("capture_works", [True, False])
+def test_every_step_runs_once_whether_or_not_capture_works(monkeypatch, caplog, capture_works):
+    calls = []
+
+    def capture(step, device):
+        if not capture_works:
+            raise RuntimeError("CUDA driver version is insufficient")
+        return lambda: calls.append("replayed")
+
+    monkeypatch.setattr(cuda_graph, "_capture", capture)
+    cuda_graph.repeat(lambda: calls.append("eager"), 3, torch.device("cuda"))
+    assert calls == ["eager", *["replayed" if capture_works else "eager"] * 2]
+    assert ("capture failed" in caplog.text) != capture_works
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("sabotaged", [False, True])
+def test_on_a_gpu_capture_works_and_a_real_failure_falls_back(tmp_path, monkeypatch, caplog, sabotaged):
+    torch.manual_seed(0)
+    search = tiny_search(tiny_lm(tmp_path, "words"), SearchSettings(beam=8))
+    clips = [search.prepare_clip(torch.randn(20, BLANK + 1).log_softmax(-1)).clip]
+    if sabotaged:
+        step = Beams.step
+        monkeypatch.setattr(Beams, "step", lambda self: (self.frame.item(), step(self)))
+    with caplog.at_level(logging.WARNING):
+        assert_same(search, on_cuda(search, clips, 2), plain(search, clips, 2))
+    assert ("capture failed" in caplog.text) == sabotaged

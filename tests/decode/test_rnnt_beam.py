@@ -1,0 +1,72 @@
+from collections import defaultdict
+from dataclasses import replace
+from functools import cache
+from itertools import product
+
+import numpy as np
+import pytest
+import torch
+
+from newaconf.decode.beam_search import BeamSearch
+from newaconf.decode.search_settings import SearchSettings
+from newaconf.lm.models import load_language_model
+from newaconf.model.config import TransducerConfig
+from tests.decode.searches import PIECES, assert_n_best, exhaustive, tiny_lm
+from tests.helpers import tiny_model
+
+WIDE = SearchSettings(beam=4096, lm_weight=0.7, word_bonus=0.9, unseen_cost=1.3, margin=80)
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+@torch.no_grad()
+def tiny_search(arpa, settings, device):
+    model = tiny_model(PIECES, transducer=TransducerConfig(8, 2, 8, max_symbols=2))
+    model.transducer.from_predictor.weight *= 20
+    model.transducer.output.weight *= 3
+    return BeamSearch(model.to(device), "rnnt", load_language_model(arpa), settings)
+
+
+@torch.no_grad()
+def every_alignment(transducer, frames):
+    @cache
+    def log_probs(time, pieces):
+        predicted = transducer.predict_targets(torch.tensor([pieces], dtype=torch.long))[0, -1]
+        return transducer.join(transducer.from_encoder(frames[time]), predicted).log_softmax(-1).tolist()
+
+    on_one_frame = [run for length in range(3) for run in product(range(1, len(PIECES)), repeat=length)]
+    by_pieces = defaultdict(list)
+    for runs in product(on_one_frame, repeat=len(frames)):
+        pieces, total = (), 0.0
+        for time, run in enumerate(runs):
+            for piece in run:
+                total, pieces = total + log_probs(time, pieces)[piece], (*pieces, piece)
+            total += log_probs(time, pieces)[-1]
+        by_pieces[pieces].append(total)
+    return {pieces: np.logaddexp.reduce(scores) for pieces, scores in by_pieces.items()}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("units", ["words", "pieces"])
+def test_a_wide_beam_equals_exhaustive_search(tmp_path, device, units):
+    arpa = tiny_lm(tmp_path, units)
+    search = tiny_search(arpa, WIDE, device)
+    clips = [torch.randn(frames, 32) for frames in (2, 0, 1, 2)]
+    transcripts = search.transcripts([search.prepare_clip(clip) for clip in clips], n_best=12)
+    for clip, transcript in zip(clips, transcripts, strict=True):
+        expected = exhaustive(every_alignment(search.model.transducer.cpu(), clip), search, arpa)
+        assert_n_best(transcript.n_best, expected, min(3, len(expected)))
+        assert transcript.text == expected[0][0]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_narrow_beam_gives_a_clip_the_same_result_in_any_batch(tmp_path, device):
+    search = tiny_search(tiny_lm(tmp_path, "words"), replace(WIDE, beam=4, margin=5, word_bonus=3), device)
+    clips = [search.prepare_clip(torch.randn(frames, 32)) for frames in range(0, 30, 3)]
+    together = search.transcripts(clips, n_best=3)
+    assert len({transcript.text for transcript in together}) > 5
+    for clip, transcript in zip(clips, together, strict=True):
+        alone = search.transcripts([clip], n_best=3)[0].n_best
+        assert [each.text for each in transcript.n_best] == [each.text for each in alone]
+        assert [each.score for each in transcript.n_best] == pytest.approx(
+            [each.score for each in alone], abs=1e-4
+        )
