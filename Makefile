@@ -24,8 +24,10 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# With CI set, missing reference data is a failure, as a missing GPU always is.
 test-gpu: install
-	$(BIN)/pytest -m gpu
+	CI=true $(BIN)/pytest -m gpu
+	$(BIN)/python benchmarks/beam_search.py --device cuda $(if $(PEERS),--peers $(PEERS))
 
 test-slow: install
 	$(BIN)/pytest -m slow

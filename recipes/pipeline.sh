@@ -20,6 +20,7 @@ declare_options() {
   option config default "a training preset or YAML file"
   option tokenizer_size 128 "the number of pieces"
   option tokenizer_type bpe "bpe or unigram"
+  option lm_text "" "more text for the language model, a sentence on each line"
   option max_hours "" "stop training after this long; the same command resumes it"
   option device "" "cpu, cuda, cuda:1, ...; by default the best at hand"
   option overwrite false "replace outputs that were made from other inputs"
@@ -54,6 +55,7 @@ name_outputs() {
   tokenizer=$exp_dir/tokenizer.model
   ported=$exp_dir/pretrained
   model=$exp_dir/model
+  lm=$exp_dir/lm/words.arpa
   replace=""
   if $overwrite; then replace=--overwrite; fi
 }

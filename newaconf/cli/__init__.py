@@ -8,7 +8,7 @@ import sys
 
 import typer
 
-from newaconf.cli import data, lm, models, recipe, transcripts
+from newaconf.cli import data, lm, models, recipe, search, transcripts
 from newaconf.errors import UserError
 
 app = typer.Typer(
@@ -26,6 +26,7 @@ for command in (
     models.train,
     models.danda,
     lm.lm,
+    search.tune,
     transcripts.transcribe,
     transcripts.score,
 ):

@@ -1,6 +1,6 @@
 """Options and exit statuses that several commands share."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -8,6 +8,7 @@ SOME_CLIPS_FAILED = 3
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Device = Annotated[str | None, typer.Option(help="cpu, cuda, cuda:1, ... The default is the best at hand.")]
+Head = Annotated[Literal["ctc", "rnnt"] | None, typer.Option(help="The default is the model's own choice.")]
 Language = Annotated[
     str | None, typer.Option(help="The language to keep of a multilingual checkpoint, such as ne.")
 ]

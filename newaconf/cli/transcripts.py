@@ -6,7 +6,8 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from newaconf.cli.options import SOME_CLIPS_FAILED, AsJson, Device, Language, Model, Overwrite
+from newaconf.cli.options import SOME_CLIPS_FAILED, AsJson, Device, Head, Language, Model, Overwrite
+from newaconf.cli.search import Beam, Lm, LmWeight, UnseenCost, WordBonus
 from newaconf.errors import UserError
 from newaconf.files import check_writable, to_json, to_json_lines, write_atomically
 
@@ -23,9 +24,13 @@ def transcribe(
         Literal["text", "jsonl"] | None,
         Option("--format", help="The default is jsonl for -o FILE.jsonl, and otherwise text."),
     ] = None,
-    head: Annotated[
-        Literal["ctc", "rnnt"] | None, Option(help="The default is the model's own choice.")
-    ] = None,
+    head: Head = None,
+    lm: Lm = None,
+    beam: Beam = None,
+    lm_weight: LmWeight = None,
+    word_bonus: WordBonus = None,
+    unseen_cost: UnseenCost = None,
+    n_best: Annotated[int, Option(min=0, help="Add this many scored hypotheses to each JSON row.")] = 0,
     language: Language = None,
     batch_size: Annotated[int, Option(min=1, help="The most clips in a batch.")] = 32,
     device: Device = None,
@@ -36,18 +41,30 @@ def transcribe(
     from newaconf.data.inputs import gather_utterances
     from newaconf.data.manifest import is_manifest
 
+    as_rows = form == "jsonl" or (form is None and output is not None and is_manifest(output))
+    if n_best and not as_rows:
+        raise UserError("--n-best needs --format jsonl.")
     if output:
         if output.suffix.lower() in _OTHER_FORMATS:
             raise UserError(f"Cannot write {output.suffix} files. Name a .txt or .jsonl file.")
         check_writable(output, overwrite=overwrite)
     utterances = gather_utterances(inputs, output.parent if output else Path())
     recognizer = load(model, language=language, device=device)
+    search = None
+    if any(option is not None for option in (lm, beam, lm_weight, word_bonus, unseen_cost)):
+        search = recognizer.beam_search(
+            lm, head=head, beam=beam, lm_weight=lm_weight, word_bonus=word_bonus, unseen_cost=unseen_cost
+        )
     transcripts = recognizer.transcribe(
-        [utterance.clip for utterance in utterances], head=head, batch_size=batch_size
+        [utterance.clip for utterance in utterances],
+        head=head,
+        search=search,
+        n_best=n_best,
+        batch_size=batch_size,
     )
 
     results = zip(utterances, transcripts, strict=True)
-    if form == "jsonl" or (form is None and output and is_manifest(output)):
+    if as_rows:
         content = to_json_lines(transcript.added_to(utterance.row) for utterance, transcript in results)
     elif any(source.is_dir() for source in inputs):  # The user does not know the order of a folder.
         content = "".join(f"{utterance.clip}\t{transcript.text}\n" for utterance, transcript in results)

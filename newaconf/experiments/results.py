@@ -10,49 +10,56 @@ from newaconf.errors import UserError
 from newaconf.experiments.stages import RESULTS_FILE
 from newaconf.files import read_json, write_atomically
 from newaconf.model.config import Head
-from newaconf.model.folder import read_config
-from newaconf.scoring.rates import score_file
+from newaconf.scoring.rates import Scores, score_file
 
-_SYSTEMS = {"pretrained": "pretrained, untouched", "model": "trained"}
+_SYSTEMS = {"pretrained": "pretrained, untouched", "model": "trained", "fused": "trained, with 5-gram"}
+_RATES = ("cer", "wer", "pi_cer", "pi_wer")
 
 
 def write_results(experiment: Path) -> str:
     """Score the transcripts under `experiment/decode`, write the report, and return it."""
-    default = ("model", read_config(experiment / "model").default_head, "test")
-    rows, headline = [], None
-    for system, head, split in product(_SYSTEMS, get_args(Head), ("dev", "test")):
-        path = experiment / "decode" / system / head / f"{split}.jsonl"
-        if path.is_file():
-            scores = score_file(path)
-            rates = " | ".join(f"{scores.as_dict()[key]:.2f}" for key in ("cer", "wer", "pi_cer", "pi_wer"))
-            rows.append(
-                f"| {_SYSTEMS[system]} | {head} | {split} | {rates} | {scores.utterances} | {scores.failed} |"
-            )
-            if (system, head, split) == default:
-                headline = f"Test CER {scores.cer:.2f}, WER {scores.wer:.2f}"
-    if headline is None:
+    scores = {
+        (system, head, split): score_file(path)
+        for system, head, split in product(_SYSTEMS, get_args(Head), ("dev", "test"))
+        if (path := experiment / "decode" / system / head / f"{split}.jsonl").is_file()
+    }
+    trained = [
+        key[:2]
+        for key in scores
+        if key[0] != "pretrained" and key[2] == "test" and (*key[:2], "dev") in scores
+    ]
+    if not trained:
         raise UserError(f"{experiment} has no test transcripts. Run the recipe with --stage 5 first.")
+    system, head = min(trained, key=lambda each: scores[each[0], each[1], "dev"].cer)
+    best = scores[system, head, "test"]
 
     train, test = (read_sentences(experiment / "data" / f"{split}.jsonl") for split in ("train", "test"))
     report = "\n".join(
         [
             "# Results",
             "",
-            "Greedy decoding, in percent. CER and WER are on raw text; pi is punctuation-insensitive.",
+            "In percent, on raw text; pi is punctuation-insensitive. Decoding without the 5-gram is greedy.",
             "",
             "| Model | Head | Split | CER | WER | pi CER | pi WER | Clips | Failed |",
             "|---|---|---|--:|--:|--:|--:|--:|--:|",
-            *rows,
+            *(_row(*key, each) for key, each in scores.items()),
             "",
             *_training_notes(experiment / "summary.json"),
             f"- {repeated_share(train, test):.1%} of the test sentences also occur in training.",
+            f"- The lowest dev CER is that of the {head} head, {_SYSTEMS[system]}. Its test scores follow.",
             "",
-            headline,
+            f"Test CER {best.cer:.2f}, WER {best.wer:.2f}",
             "",
         ]
     )
     write_atomically(experiment / RESULTS_FILE, report)
     return report
+
+
+def _row(system: str, head: str, split: str, scores: Scores) -> str:
+    rates = (f"{scores.as_dict()[key]:.2f}" for key in _RATES)
+    cells = (_SYSTEMS[system], head, split, *rates, scores.utterances, scores.failed)
+    return f"| {' | '.join(map(str, cells))} |"
 
 
 def _training_notes(path: Path) -> list[str]:

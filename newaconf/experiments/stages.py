@@ -47,6 +47,8 @@ class Stage:
         for name, before in record.get("settings", {}).items():
             if self.settings.get(name, before) != before:
                 raise self._stale(f"Stage {self.number} was run with another --{name.replace('_', '-')}.")
+        if record and (added := self.inputs.keys() - record["inputs"].keys()):
+            raise self._stale(f"Stage {self.number} was run without --{min(added).replace('_', '-')}.")
         for name, before in record.get("inputs", {}).items():
             value = self.inputs.get(name) or (before["path"] and _absolute(before["path"]))
             if value and self._fingerprint(value) != before["fingerprint"]:

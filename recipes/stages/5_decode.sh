@@ -1,19 +1,23 @@
 # shellcheck shell=bash disable=SC2034,SC2154
-# Stage 5: transcribe dev and test with each head, before and after training
-inputs="dev_manifest test_manifest ported model"
+# Stage 5: transcribe dev and test with each head: before training, after it, and with the 5-gram
+inputs="dev_manifest test_manifest ported model lm"
 output=$exp_dir/decode
 
-run() {
-  local system heads each split
-  rm -f -- "$output"/*/*/{dev,test}.jsonl
-  for system in "$ported" "$model"; do
-    [[ -e $system ]] || continue
-    heads=$(newaconf recipe heads -- "$system")
-    for each in $heads; do
-      for split in dev test; do
-        newaconf transcribe --head "$each" -o "$output/$(basename "$system")/$each/$split.jsonl" \
-          ${device:+"--device=$device"} -- "$system" "$data/$split.jsonl"
-      done
+# decode NAME MODEL [OPTION...]
+decode() {
+  local heads each split
+  heads=$(newaconf recipe heads -- "$2")
+  for each in $heads; do
+    for split in dev test; do
+      newaconf transcribe -o "$output/$1/$each/$split.jsonl" --head "$each" "${@:3}" \
+        ${device:+"--device=$device"} -- "$2" "$data/$split.jsonl"
     done
   done
+}
+
+run() {
+  rm -f -- "$output"/*/*/{dev,test}.jsonl
+  if [[ -e $ported ]]; then decode pretrained "$ported"; fi
+  decode model "$model"
+  decode fused "$model" --lm "$lm"
 }

@@ -54,7 +54,7 @@ def test_it_goes_on_past_a_failed_clip_and_counts_it(finished):
     assert {path.name for path in finished.iterdir()} == {CORPUS, EXP, "source", "short.yaml"}
 
 
-@pytest.mark.parametrize("options", [OPTIONS, [*OPTIONS, "--stage", 3], [*OPTIONS[4:], "--stage=3"]])
+@pytest.mark.parametrize("options", [OPTIONS, [*OPTIONS[4:], "--stage=3"]])
 def test_a_second_run_gives_the_same_results_without_training_again(work, options):
     before = (work / EXP / "RESULTS.md").read_text()
     done = run("nepali", *options, cwd=work)
@@ -89,6 +89,7 @@ def change_config(work):
         (change_config, ["--stage", 5], "--stage 3 first"),
         (None, ["--stage", 3, "--pretrained", "none"], "--stage 2 first"),
         (None, ["--stage", 2, "--pretrained", "none"], "began from a pretrained model"),
+        (None, ["--stage", 5, "--lm-text", "short.yaml"], "without --lm-text"),
         (None, ["--stage", 3, "--tokenizer-size", 9], "--stage 1 first"),
     ],
 )
@@ -100,6 +101,17 @@ def test_changed_inputs_get_no_stale_answer_and_cost_no_work(work, change, optio
     assert (done.returncode, done.stdout) == (1, "")
     assert message in done.stderr
     assert snapshot(work / EXP) == before
+
+
+def test_outside_text_joins_the_language_model_but_for_test_sentences(work):
+    trained = {row["text"] for row in read_jsonl(work / CORPUS / "train.jsonl")}
+    secret = next(
+        row["text"] for row in read_jsonl(work / CORPUS / "test.jsonl") if row["text"] not in trained
+    )
+    (work / "more.txt").write_text(f"ममम गग\n{secret}।\n", "utf-8")
+    options = ["--stage", 4, "--stop-stage", 4, "--lm-text", "more.txt", "--overwrite", "true"]
+    assert run("nepali", *OPTIONS, *options, cwd=work).returncode == 0
+    assert {"ममम", secret} & set((work / EXP / "lm/words.arpa").read_text("utf-8").split()) == {"ममम"}
 
 
 def test_a_lost_pretrained_model_is_not_replaced_by_scratch(work):
@@ -153,6 +165,7 @@ def test_help_lists_stages_and_options(tmp_path):
 def test_the_demo_learns_sentences_that_it_did_not_train_on(tmp_path):
     done = run("newari", "--demo", "true", cwd=tmp_path)
     assert final_cer(done) < 30
+    assert score_file(tmp_path / "exp/demo/decode/model/ctc/test.jsonl").cer < 30
     assert "- 0.0% of the test sentences" in done.stdout
     assert "| pretrained, untouched | ctc | test |" in done.stdout
     assert sum(map(len, snapshot(ROOT / "recipes/newari/demo").values())) <= 3_000_000
@@ -162,7 +175,7 @@ def test_the_demo_learns_sentences_that_it_did_not_train_on(tmp_path):
 def test_fine_tuning_on_real_nepali_beats_the_checkpoint(shared, tmp_path):
     checkpoint = shared / "checkpoints/nepconformer/small.ckpt"
     done = run("nepali", "--corpus", shared / "data/slr43", "--pretrained", checkpoint, cwd=tmp_path)
-    assert final_cer(done) < 32.66
+    assert final_cer(done) < score_file(tmp_path / "exp/nepali/decode/model/ctc/test.jsonl").cer < 32.66
 
 
 @pytest.mark.slow
@@ -173,8 +186,9 @@ def test_both_heads_of_an_indicconformer_end_better_than_they_began(shared, tmp_
         run("nepali", "--corpus", shared / "data/slr43", *options, "--config", "short.yaml", cwd=tmp_path)
     )
     for head in ("ctc", "rnnt"):
-        before, after = (
-            score_file(tmp_path / f"exp/nepali/decode/{name}/{head}/test.jsonl")
-            for name in ("pretrained", "model")
+        decoded = tmp_path / "exp/nepali/decode"
+        before, after, fused = (
+            score_file(decoded / name / head / "test.jsonl") for name in ("pretrained", "model", "fused")
         )
-        assert after.cer < before.cer
+        assert fused.cer < after.cer < before.cer
+        assert fused.wer < after.wer

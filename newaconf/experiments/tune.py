@@ -1,0 +1,92 @@
+"""Choosing the weights of a beam search on dev."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from itertools import product
+from pathlib import Path
+
+from newaconf.audio.read import AudioError
+from newaconf.data.manifest import read_manifest
+from newaconf.decode.beam_search import BeamSearch, Prepared
+from newaconf.decode.greedy import decode_greedily
+from newaconf.decode.search_settings import SearchSettings
+from newaconf.decode.transcript import Transcript
+from newaconf.model.conformer import Encoded
+from newaconf.progress import track
+from newaconf.recognizer import Recognizer
+from newaconf.scoring.rates import Scores, score
+from newaconf.settings import require
+
+LM_WEIGHTS = (0.1, 0.25, 0.4, 0.55, 0.75, 1.0)
+WORD_BONUSES = (-1.5, 0.0, 1.5, 3.0, 4.5)
+# From the best point of that grid, each setting moves by its step for as long as that helps.
+_STEPS = {"unseen_cost": 0.25, "word_bonus": 0.5, "lm_weight": 0.05}
+_MAX_MOVES = 30
+# An RNN-T runs its joint and predictor for every hypothesis, so a wide beam costs it far more.
+_BEAMS = {"ctc": 128, "rnnt": 16}
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """`trials` has the dev scores of every setting that was tried."""
+
+    greedy: Scores
+    trials: dict[SearchSettings, Scores]
+
+    @property
+    def best(self) -> SearchSettings:
+        """The lowest sum of the two rates' ratios to greedy's, among those that lower both if any does."""
+        return min(self.trials, key=lambda settings: (not self.lowers_both(settings), self._ratios(settings)))
+
+    def lowers_both(self, settings: SearchSettings) -> bool:
+        return self.trials[settings].wer < self.greedy.wer and self.trials[settings].cer < self.greedy.cer
+
+    def _ratios(self, settings: SearchSettings) -> float:
+        scores = self.trials[settings]
+        return scores.wer / (self.greedy.wer or 1) + scores.cer / (self.greedy.cer or 1)
+
+
+def tune(recognizer: Recognizer, search: BeamSearch, dev_manifest: Path, beam: int | None = None) -> Tuning:
+    """Encode the dev clips once, and search them again for each setting."""
+    dev = read_manifest(dev_manifest)
+    require(any(each.text.strip() for each in dev), f"{dev_manifest} has no transcripts to score against.")
+
+    def keep(encoded: Encoded) -> list[tuple[Transcript, Prepared]]:
+        return list(
+            zip(decode_greedily(search.model, search.head, encoded), search.prepare(encoded), strict=True)
+        )
+
+    results = recognizer.map_encoded([utterance.clip for utterance in dev], keep)
+    cached = [result for result in results if not isinstance(result, AudioError)]
+    require(bool(cached), f"No clip of {dev_manifest} can be read.")
+
+    def scored(transcripts: list[Transcript]) -> Scores:
+        heard = iter(transcripts)
+        texts = ["" if isinstance(result, AudioError) else next(heard).text for result in results]
+        return score([utterance.text for utterance in dev], texts, failed=len(results) - len(cached))
+
+    def evaluate(settings: SearchSettings) -> Scores:
+        return scored(search.with_settings(settings).transcripts([clip for _, clip in cached]))
+
+    return explore(
+        evaluate, scored([greedy for greedy, _ in cached]), SearchSettings(beam=beam or _BEAMS[search.head])
+    )
+
+
+def explore(evaluate: Callable[[SearchSettings], Scores], greedy: Scores, base: SearchSettings) -> Tuning:
+    grid = [
+        replace(base, lm_weight=weight, word_bonus=bonus)
+        for weight, bonus in product(LM_WEIGHTS, WORD_BONUSES)
+    ]
+    tuning = Tuning(greedy, {settings: evaluate(settings) for settings in track(grid, "Tuning")})
+    for _ in range(_MAX_MOVES):
+        centre = tuning.best
+        for name, direction in product(_STEPS, (1, -1)):
+            value = round(getattr(tuning.best, name) + direction * _STEPS[name], 2)
+            if value > 0 or name == "word_bonus":
+                neighbour = replace(tuning.best, **{name: value})
+                if neighbour not in tuning.trials:
+                    tuning.trials[neighbour] = evaluate(neighbour)
+        if tuning.best == centre:
+            break
+    return tuning
