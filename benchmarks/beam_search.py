@@ -1,0 +1,94 @@
+"""The CTC beam search against pyctcdecode and ctc-beam-decoder: one thread each, the same log-probabilities.
+
+The peers need an environment of their own:
+    python -m venv peers && peers/bin/pip install numpy kenlm pygtrie ctc-beam-decoder
+    peers/bin/pip install --no-deps pyctcdecode
+    python benchmarks/beam_search.py --peers peers/bin/python [--device cuda]
+"""
+
+import argparse
+import json
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from slr43 import Split, estimate_lm, load_model, load_split, tuned
+
+from newaconf.decode.beam_search import BeamSearch
+from newaconf.lm.arpa_writer import write_arpa
+from newaconf.model.config import ModelConfig
+from newaconf.model.device import describe_device
+from newaconf.model.network import Model
+from newaconf.recognizer import Recognizer
+from newaconf.scoring.rates import score
+
+REPEATS = 3
+
+
+def fastest(work: Callable[[], Any]) -> tuple[float, Any]:
+    """The shortest of a few runs, so that compiling and warming up do not count. Results are on the host."""
+    seconds = []
+    for _ in range(REPEATS):
+        start = time.perf_counter()
+        result = work()
+        seconds.append(time.perf_counter() - start)
+    return min(seconds), result
+
+
+def run_peers(python: str, folder: Path, search: BeamSearch, test: Split) -> dict[str, Any]:
+    np.savez(folder / "log_probs.npz", *(clip.cpu().numpy() for clip in test.log_probs))
+    (folder / "pieces.json").write_text(json.dumps(search.model.tokenizer.pieces))
+    subprocess.run([python, Path(__file__).with_name("beam_search_peers.py"), folder], check=True)
+    return json.loads((folder / "peers.json").read_text())
+
+
+def compare_with_encoder(search: BeamSearch, test: Split) -> str:
+    full_size = Recognizer(Model(ModelConfig(), search.model.tokenizer), search.model.device)
+    encoder, _ = fastest(
+        lambda: full_size.map_encoded(
+            test.audio, lambda encoded: encoded.lengths.tolist(), full_size.sample_rate
+        )
+    )
+    narrow, _ = fastest(lambda: test.decode(search.with_settings(replace(search.settings, beam=16))))
+    return f"At beam 16 the search takes {narrow / encoder:.1%} of the full-size encoder's {encoder:.2f} s."
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--peers", help="the Python of the peers' environment")
+    parser.add_argument("--device", default="cpu")
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+
+    asr = load_model(options.device)
+    dev, test = load_split(asr, "dev"), load_split(asr, "test")
+    with tempfile.TemporaryDirectory() as folder:
+        write_arpa(estimate_lm(), Path(folder, "lm.arpa"))
+        untuned = asr.beam_search(Path(folder, "lm.arpa"))
+        best = tuned(untuned, dev)
+        results = run_peers(options.peers, Path(folder), untuned, test) if options.peers else {}
+    for search in (untuned, best):
+        results[f"newaconf: {search.settings}"] = fastest(lambda search=search: test.decode(search))
+
+    audio_seconds = sum(map(len, test.audio)) / asr.sample_rate
+    print(
+        f"{describe_device(asr.model.device)}. Greedy: WER {test.greedy.wer:.2f}, CER {test.greedy.cer:.2f}.\n"
+    )
+    print("| Decoder | WER | CER | RTFx | Speed against the first |\n|---|--:|--:|--:|--:|")
+    baseline = next(iter(results.values()))[0]
+    for name, (seconds, texts) in results.items():
+        scores = score(test.texts, texts)
+        speeds = f"{audio_seconds / seconds:.0f} | {baseline / seconds:.1f}"
+        print(f"| {name} | {scores.wer:.2f} | {scores.cer:.2f} | {speeds} |")
+    if asr.model.device.type != "cpu":
+        print(f"\n{compare_with_encoder(best, test)}")
+
+
+if __name__ == "__main__":
+    main()

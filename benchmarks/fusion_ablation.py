@@ -1,0 +1,56 @@
+"""What look-ahead, the spelling model and word units each give. Every variant is tuned on dev by itself."""
+
+import math
+from collections.abc import Iterator
+from copy import copy
+
+import torch
+from slr43 import estimate_lm, load_model, load_split, tuned
+
+from newaconf.decode.beam_search import BeamSearch
+from newaconf.decode.search_settings import SearchSettings
+from newaconf.lm.models import TableModel
+from newaconf.model.network import Model
+from newaconf.scoring.rates import score
+
+
+def variants(model: Model) -> Iterator[tuple[str, BeamSearch]]:
+    words = BeamSearch(model, "ctc", TableModel(estimate_lm()), SearchSettings())
+    tables = words.tables
+    assert tables is not None
+
+    per_character = -math.log(len(set("".join(words.lexicon.units))) + 1)
+    lengths = torch.tensor([len(characters) for characters in words.lexicon.characters])
+    flat = {
+        "spelling_steps": (per_character * lengths).repeat(len(tables.spelling_steps), 1),
+        "spelling_ends": torch.full_like(tables.spelling_ends, per_character),
+    }
+    blind = {"node_masses": tables.node_masses.masked_fill(tables.node_masses.isfinite(), 0)}
+    for name, changes in {
+        "word 5-gram, neither": flat | blind,
+        "with look-ahead": flat,
+        "with the spelling model": blind,
+        "with both": {},
+    }.items():
+        search = copy(words)
+        search.tables = tables._replace(**changes)
+        yield name, search
+
+    tokenizer = model.tokenizer
+    pieces = estimate_lm(8, lambda text: [tokenizer.pieces[index] for index in tokenizer.encode(text)])
+    yield "piece 8-gram", BeamSearch(model, "ctc", TableModel(pieces), SearchSettings())
+
+
+def main() -> None:
+    asr = load_model("cpu")
+    dev, test = load_split(asr, "dev"), load_split(asr, "test")
+    print("| Fusion | Dev WER | Dev CER | Test WER | Test CER | Chosen |\n|---|--:|--:|--:|--:|---|")
+    for name, untuned in variants(asr.model):
+        search = tuned(untuned, dev)
+        scores = [score(split.texts, split.decode(search)) for split in (dev, test)]
+        rates = " | ".join(f"{each.wer:.2f} | {each.cer:.2f}" for each in scores)
+        print(f"| {name} | {rates} | {search.settings} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
