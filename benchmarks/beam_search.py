@@ -78,7 +78,7 @@ def main() -> None:
 
     audio_seconds = sum(map(len, test.audio)) / asr.sample_rate
     print(
-        f"{describe_device(asr.model.device)}. Greedy: WER {test.greedy.wer:.2f}, CER {test.greedy.cer:.2f}.\n"
+        f"{describe_device(asr.model.device)}. Greedy WER {test.greedy.wer:.2f}, CER {test.greedy.cer:.2f}.\n"
     )
     print("| Decoder | WER | CER | RTFx | Speed against the first |\n|---|--:|--:|--:|--:|")
     baseline = next(iter(results.values()))[0]

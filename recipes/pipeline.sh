@@ -55,22 +55,22 @@ name_outputs() {
   tokenizer=$exp_dir/tokenizer.model
   ported=$exp_dir/pretrained
   model=$exp_dir/model
-  lm=$exp_dir/lm/words.arpa
+  lm_dir=$exp_dir/lm
+  lm=$lm_dir/words.arpa
   replace=""
   if $overwrite; then replace=--overwrite; fi
 }
 
 # bookkeep record|check NUMBER. An option that is not given leaves a skipped stage as it was made.
 bookkeep() {
-  local name kind arguments=()
-  if $optional; then arguments+=(--optional); fi
+  local name kind arguments=("--unrecorded=$unrecorded")
   for name in $inputs $settings; do
     if [[ " $inputs " == *" $name "* ]]; then kind=input; else kind=setting; fi
     if [[ $1 == record || " ${option_names[*]} " != *" $name "* ]] || given "$name"; then
       arguments+=("--$kind=$name=${!name}")
     fi
   done
-  newaconf recipe stage ${arguments[@]+"${arguments[@]}"} -- "$1" "$exp_dir" "$2" "$output"
+  newaconf recipe stage "${arguments[@]}" -- "$1" "$exp_dir" "$2" "$output"
 }
 
 run_stages() {
@@ -78,7 +78,7 @@ run_stages() {
   name_outputs
   for script in "$recipes"/stages/*.sh; do
     number=$(basename "$script") && number=${number%%_*}
-    settings="" optional=false
+    settings="" unrecorded=exists
     # shellcheck source=/dev/null
     source "$script"
     if ((number < stage)); then
@@ -86,6 +86,7 @@ run_stages() {
     elif ((number <= 10#$stop_stage)); then
       printf '\n%s %s\n' "$(date +%T)" "$(sed -n 's/^# Stage/Stage/p' "$script")" >&2
       if $overwrite; then rm -f -- "$exp_dir/RESULTS.md"; fi
+      if [[ $unrecorded == unfinished ]]; then rm -f -- "$exp_dir/stages/$number.json" "$exp_dir/RESULTS.md"; fi
       run
       bookkeep record "$number"
     fi

@@ -18,7 +18,7 @@ def stage(
     output: Path,
     input: Pairs = None,
     setting: Pairs = None,
-    optional: bool = False,
+    unrecorded: Literal["exists", "optional", "unfinished"] = "exists",
 ) -> None:
     """Record what a stage was made from, or check that its output is neither missing nor stale."""
     from newaconf.experiments.stages import Stage
@@ -28,7 +28,7 @@ def stage(
     if action == "record":
         this.record()
     else:
-        this.check(optional=optional)
+        this.check(unrecorded)
 
 
 @app.command()

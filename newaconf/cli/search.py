@@ -1,12 +1,14 @@
 """The options of a beam search, and the command that tunes them."""
 
 import logging
+import os
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
 from newaconf.cli.options import SOME_CLIPS_FAILED, Device, Head, Language, Model, Overwrite
+from newaconf.errors import UserError
 from newaconf.files import check_writable
 
 logger = logging.getLogger(__name__)
@@ -35,12 +37,19 @@ def tune(
 ) -> None:
     """Choose the weight, word bonus and unseen-word cost that transcribe then uses with this --lm."""
     from newaconf import load
-    from newaconf.decode.tuned import store_settings, tuning_path
+    from newaconf.decode.tuned import store_settings
     from newaconf.experiments.tune import tune as run
     from newaconf.experiments.tuning_plot import plot_surface
 
-    check_writable(tuning_path(lm), overwrite=True)
+    if lm.exists() and not os.access(lm.parent, os.W_OK):
+        raise UserError(
+            f"The choice is stored beside {lm}, where you may not write. Copy or link it elsewhere."
+        )
+    if dev.name.partition(".")[0] == "test":
+        logger.warning("Tuning on %s, so scores on it will be too good. Did you mean the dev set?", dev)
     if plot:
+        if plot.suffix.lower() != ".png":
+            raise UserError(f"The plot is a PNG, so name it {plot.with_suffix('.png')}.")
         check_writable(plot, overwrite=overwrite)
     recognizer = load(model, language=language, device=device)
     search = recognizer.beam_search(lm, head=head)

@@ -55,6 +55,7 @@ def transcribe(
         search = recognizer.beam_search(
             lm, head=head, beam=beam, lm_weight=lm_weight, word_bonus=word_bonus, unseen_cost=unseen_cost
         )
+        logger.info("Searching with the %s head: %s.", search.head, search.settings)
     transcripts = recognizer.transcribe(
         [utterance.clip for utterance in utterances],
         head=head,

@@ -1,6 +1,5 @@
 """A beam search for one head of a model: which of the searches runs, and on what."""
 
-import logging
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from copy import copy
@@ -27,11 +26,11 @@ from newaconf.lm.estimate import estimate
 from newaconf.lm.models import LanguageModel, TableModel, load_language_model
 from newaconf.model.config import Head
 from newaconf.model.conformer import Encoded
+from newaconf.model.danda import punctuate
 from newaconf.model.device import exact_float32
 from newaconf.model.network import Model
 from newaconf.settings import require
-
-logger = logging.getLogger(__name__)
+from newaconf.text.normalise import has_punctuation
 
 # A search's batch is far larger than the encoder's, since each frame costs nearly the same for any number
 # of clips. These bound its frames times its beam, and so its memory.
@@ -55,7 +54,7 @@ class BeamSearch:
                 lambda table: table.to(model.device)
             )
         elif head == "rnnt":
-            raise UserError("a KenLM binary serves only the CTC head. Give its ARPA file, or use --head ctc.")
+            raise UserError("a KenLM binary serves only the CTC head. For an RNN-T, give its ARPA file.")
 
     def with_settings(self, settings: SearchSettings) -> Self:
         other = copy(self)
@@ -83,15 +82,16 @@ class BeamSearch:
         for found, (_, danda) in zip(results, prepared, strict=True):
             near = [each for each in found[:n_best] if each.score > found[0].score - self.settings.margin]
             transcripts.append(
-                Transcript(spell(self.model, found[0].pieces, danda), n_best=self._explain(near))
+                Transcript(spell(self.model, found[0].pieces, danda), n_best=self._explain(near, danda))
             )
         return transcripts
 
-    def _explain(self, found: Sequence[Found]) -> tuple[Hypothesis, ...]:
+    def _explain(self, found: Sequence[Found], danda: bool) -> tuple[Hypothesis, ...]:
         """The terms of each score. Under a piece model a text may come twice, and the better one stays."""
         fusion = Fusion(self.lexicon, self.settings)
         by_text = {hypothesis.text: hypothesis for hypothesis in map(fusion.explain, reversed(found))}
-        return tuple(sorted(by_text.values(), key=lambda hypothesis: -hypothesis.score))
+        ranked = sorted(by_text.values(), key=lambda hypothesis: -hypothesis.score)
+        return tuple(replace(each, text=punctuate(each.text, danda)) for each in ranked)
 
     def _search(self, clips: Sequence[Any], n_best: int) -> list[list[Found]]:
         tables, settings = self.tables, self.settings
@@ -140,12 +140,20 @@ def open_search(model: Model, lm: Path | None, head: Head | None, **given: Any) 
         return BeamSearch(model, head or model.config.default_head, no_model, replace(settings, **chosen))
 
     language_model = load_language_model(lm)
-    only_ctc = model.config.ctc and not isinstance(language_model, TableModel)
-    head = head or ("ctc" if only_ctc else model.config.default_head)
-    tuned = recall_settings(lm, model, head)
-    settings = replace(tuned or SearchSettings(), **chosen)
-    logger.info("Searching with the %s head and %s (%s).", head, settings, "tuned" if tuned else "not tuned")
+    tuned = recall_settings(lm, model)
+    if head is None:  # The model's own choice, unless only the other head is tuned or can use this file.
+        heads = sorted(
+            model.config.heads, key=lambda each: (each not in tuned, each != model.config.default_head)
+        )
+        head = "ctc" if model.config.ctc and not isinstance(language_model, TableModel) else heads[0]
     try:
-        return BeamSearch(model, head, language_model, settings)
+        search = BeamSearch(model, head, language_model, replace(tuned.get(head, SearchSettings()), **chosen))
     except UserError as error:
         raise UserError(f"Cannot use {lm}: {error}") from None
+    punctuates = model.config.text.keep_punctuation and any(map(has_punctuation, model.tokenizer.pieces))
+    if punctuates and not any(map(has_punctuation, search.lexicon.units)):
+        raise UserError(
+            f"Cannot use {lm}: it has no punctuation, so the search would drop what this model writes. "
+            "Build one with `newaconf lm --model`."
+        )
+    return search

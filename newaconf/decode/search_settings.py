@@ -1,12 +1,12 @@
 """What a beam search is given, and what it finds."""
 
-import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from newaconf.settings import require, require_at_least
 
 MAX_BEAM = 4096
+_MAX_WEIGHT = 100
 _MAX_MARGIN = 80.0  # Beyond this a probability underflows in float32.
 
 
@@ -30,10 +30,11 @@ class SearchSettings:
         require_at_least(0, self, "lm_weight", "unseen_cost")
         require(self.beam <= MAX_BEAM, f"'beam' must be at most {MAX_BEAM}.")
         require(0 < self.margin <= _MAX_MARGIN, f"'margin' must be above 0 and at most {_MAX_MARGIN:g}.")
-        require(
-            math.isfinite(self.lm_weight + self.word_bonus + self.unseen_cost),
-            "The search's weights must be finite.",
-        )
+        for name in ("lm_weight", "word_bonus", "unseen_cost"):
+            require(
+                abs(getattr(self, name)) <= _MAX_WEIGHT,
+                f"'{name}' must be a number of at most {_MAX_WEIGHT}.",
+            )
 
     def __str__(self) -> str:
         weights = f"weight {self.lm_weight:g}, bonus {self.word_bonus:g}, unseen cost {self.unseen_cost:g}"

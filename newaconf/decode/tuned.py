@@ -18,19 +18,20 @@ def tuning_path(lm: Path) -> Path:
 
 def store_settings(lm: Path, model: Model, head: Head, chosen: SearchSettings) -> None:
     values = {name: getattr(chosen, name) for name in _TUNED}
-    write_atomically(tuning_path(lm), to_json(_stored(lm) | {_key(lm, model, head): values}))
+    write_atomically(tuning_path(lm), to_json(settings.merge(_stored(lm), {_key(lm, model): {head: values}})))
 
 
-def recall_settings(lm: Path, model: Model, head: Head) -> SearchSettings | None:
-    """None unless this very language model was tuned for these very weights."""
+def recall_settings(lm: Path, model: Model) -> dict[Head, SearchSettings]:
+    """The choice for each head of these very weights that was tuned with this very language model."""
     stored = _stored(lm)
-    values = stored and stored.get(_key(lm, model, head))
-    return settings.build(SearchSettings, values, tuning_path(lm)) if values else None
+    by_head = stored.get(_key(lm, model), {}) if stored else {}
+    heads = (head for head in model.config.heads if head in by_head)
+    return {head: settings.build(SearchSettings, by_head[head], tuning_path(lm)) for head in heads}
 
 
 def _stored(lm: Path) -> dict[str, Any]:
     return read_json(tuning_path(lm)) if tuning_path(lm).is_file() else {}
 
 
-def _key(lm: Path, model: Model, head: Head) -> str:
-    return f"{head} head, weights {model.fingerprint()[:16]}, language model {file_sha256(lm)[:16]}"
+def _key(lm: Path, model: Model) -> str:
+    return f"weights {model.fingerprint()[:16]}, language model {file_sha256(lm)[:16]}"

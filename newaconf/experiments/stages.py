@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from newaconf.audio.read import AUDIO_SUFFIXES
 from newaconf.data.manifest import fingerprint, is_manifest, read_manifest
@@ -11,6 +12,10 @@ from newaconf.errors import UserError
 from newaconf.files import file_sha256, read_json, to_json, write_atomically
 
 RESULTS_FILE = "RESULTS.md"
+
+# A stage with no record may be done if its output exists, since the user can make that by other means; or
+# not be needed; or be unfinished, if its output is several files that are written one after another.
+Unrecorded = Literal["exists", "optional", "unfinished"]
 
 
 @dataclass(frozen=True)
@@ -35,15 +40,17 @@ class Stage:
         }
         write_atomically(self._record, to_json({"inputs": inputs, "settings": self.settings, "output": made}))
 
-    def check(self, *, optional: bool = False) -> None:
+    def check(self, unrecorded: Unrecorded = "exists") -> None:
         """Refuse to skip the stage if its output is missing, or was made from anything else.
 
         What was recorded but is not given now stands as it was; such an input is checked if it is still
-        there. An `optional` stage that never ran is not missed. Output that the user made is accepted.
+        there. `unrecorded` says what a stage that has no record is worth.
         """
         record = read_json(self._record) if self._record.is_file() else {}
-        if not _exists(self.output) and (record["output"] if record else not optional):
+        if not _exists(self.output) and (record["output"] if record else unrecorded != "optional"):
             raise self._stale(f"{self.output} is missing.")
+        if not record and unrecorded == "unfinished":
+            raise self._stale(f"Stage {self.number} did not finish.")
         for name, before in record.get("settings", {}).items():
             if self.settings.get(name, before) != before:
                 raise self._stale(f"Stage {self.number} was run with another --{name.replace('_', '-')}.")

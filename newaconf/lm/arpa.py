@@ -105,6 +105,8 @@ class _Parser:
         log_probs = np.full(len(vocabulary), rarest, np.float32)
         backoffs = np.zeros_like(log_probs)
         log_probs[ids], backoffs[ids] = unigrams.log_probs, unigrams.backoffs
+        if log_probs[UNKNOWN_ID] <= NEVER:  # A closed vocabulary would bar every unseen word.
+            log_probs[UNKNOWN_ID] = rarest
         return Order(np.arange(len(vocabulary), dtype=np.int32)[:, None], log_probs, backoffs)
 
     def _rows(self) -> Iterator[list[bytes]]:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from newaconf.data.manifest import is_manifest, read_sentences
+from newaconf.data.manifest import is_manifest, read_rows, read_sentences
 from newaconf.data.splits import repeated_share
 from newaconf.lm.held_out import HeldOut, refuse_leaks
 from newaconf.progress import track
@@ -23,7 +23,7 @@ def gather_sentences(sources: Sequence[Path], held_out: Sequence[Path], spelling
 
     transcripts, outside = [], []
     for path in sources:
-        if is_manifest(path):
+        if _transcribes_audio(path):
             transcripts += _transcripts(path, spelling)
         else:
             outside += _outside_sentences(path, spelling, matcher)
@@ -34,6 +34,11 @@ def gather_sentences(sources: Sequence[Path], held_out: Sequence[Path], spelling
         share = repeated_share(transcripts, map(spelling.write, texts))
         logger.info("%.1f%% of the sentences of %s are also training transcripts.", 100 * share, path)
     return transcripts + outside
+
+
+def _transcribes_audio(path: Path) -> bool:
+    """Web text often comes as JSON Lines too, and must not pass for training transcripts."""
+    return is_manifest(path) and all("audio_filepath" in row for _, row in read_rows(path))
 
 
 def _transcripts(path: Path, spelling: Spelling) -> list[str]:
@@ -47,14 +52,16 @@ def _transcripts(path: Path, spelling: Spelling) -> list[str]:
 
 def _outside_sentences(path: Path, spelling: Spelling, held_out: HeldOut) -> list[str]:
     kept, dropped = [], Counter[str]()
-    for line in track(read_sentences(path), f"Cleaning {path.name}"):
-        paragraph = split_sentences(line) or [line]
-        for sentence, is_held_out in zip(paragraph, held_out.matches(paragraph), strict=True):
-            written = spelling.write(sentence)
-            if fault := "a match in dev or test" if is_held_out else spelling.fault(written):
-                dropped[fault] += 1
-            else:
-                kept.append(written)
+    # All in a row, since a held-out sentence may be wrapped over two lines.
+    sentences = [sentence for line in read_sentences(path) for sentence in split_sentences(line) or [line]]
+    for sentence, is_held_out in zip(
+        track(sentences, f"Cleaning {path.name}"), held_out.matches(sentences), strict=True
+    ):
+        written = spelling.write(sentence)
+        if fault := "a match in dev or test" if is_held_out else spelling.fault(written):
+            dropped[fault] += 1
+        else:
+            kept.append(written)
     _report(path, len(kept), dropped)
     return kept
 

@@ -13,6 +13,7 @@ from newaconf.text.normalise import normalise
 
 # Fewer words than this come together by chance, so inside a longer sentence they are no match.
 QUOTATION_WORDS = 5
+_BLOCK, _NEIGHBOURS = 10_000, 100
 
 
 class HeldOut:
@@ -24,10 +25,19 @@ class HeldOut:
         for phrase in filter(None, self._phrases):
             self._lengths_by_first_word[phrase[0]].add(len(phrase))
 
-    def matches(self, paragraph: Sequence[str]) -> list[bool]:
+    def matches(self, sentences: Sequence[str]) -> list[bool]:
         """Whether each sentence is or quotes a held-out one, alone or together with its neighbours."""
         if not self._phrases:
-            return [False] * len(paragraph)
+            return [False] * len(sentences)
+        found = []
+        for start in range(0, len(sentences), _BLOCK):  # In blocks, to bound the memory.
+            before = min(start, _NEIGHBOURS)
+            found += self._match_block(sentences[start - before : start + _BLOCK + _NEIGHBOURS])[before:][
+                :_BLOCK
+            ]
+        return found
+
+    def _match_block(self, paragraph: Sequence[str]) -> list[bool]:
         sentences = [_words(sentence) for sentence in paragraph]
         words = tuple(chain.from_iterable(sentences))
         edges = list(accumulate(map(len, sentences), initial=0))

@@ -20,7 +20,7 @@ _IMPLEMENTED = {
 }
 
 
-def read_danda_head(path: Path) -> tuple[float, dict[str, Tensor]]:
+def read_danda_head(path: Path, encoder_width: int) -> tuple[float, dict[str, Tensor]]:
     """The head's threshold and its tensors."""
     head = read_json(path)
     for key, value in _IMPLEMENTED.items():
@@ -30,6 +30,11 @@ def read_danda_head(path: Path) -> tuple[float, dict[str, Tensor]]:
         weight, bias = (
             torch.tensor([head[key]], dtype=torch.float32) for key in ("coefficients", "intercept")
         )
-        return float(head["threshold"]), {"danda_head.weight": weight, "danda_head.bias": bias}
+        threshold = float(head["threshold"])
     except (KeyError, TypeError, ValueError, OverflowError):
         raise UserError(f"{path}: coefficients, intercept and threshold must all be numbers.") from None
+    if weight.shape != (1, 2 * encoder_width) or not 0 <= threshold <= 1:
+        raise UserError(
+            f"{path} needs {2 * encoder_width} coefficients for this encoder, and a threshold from 0 to 1."
+        )
+    return threshold, {"danda_head.weight": weight, "danda_head.bias": bias}

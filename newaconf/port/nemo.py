@@ -1,6 +1,7 @@
 """A NeMo checkpoint as a model."""
 
 import logging
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -35,14 +36,14 @@ def port_nemo(path: Path, language: str | None = None, tokenizer_path: Path | No
     except UserError as error:
         raise UserError(f"Cannot port {path}: {error}") from None
 
+    config = settings.build(ModelConfig, values | {"source_sha256": file_sha256(path)}, path)
     tensors = used_tensors(checkpoint.tensors)
     # Only Kriti takes the head beside it: any other checkpoint in the folder may have another encoder.
     if is_kriti and path.with_name(HEAD_FILE).is_file():
-        values["danda_threshold"], head = read_danda_head(path.with_name(HEAD_FILE))
-        tensors |= head
+        threshold, head = read_danda_head(path.with_name(HEAD_FILE), config.encoder.width)
+        config, tensors = replace(config, danda_threshold=threshold), tensors | head
     elif is_kriti:
         logger.warning("%s has no %s beside it, so transcripts will end in no danda.", path, HEAD_FILE)
-    config = settings.build(ModelConfig, values | {"source_sha256": file_sha256(path)}, path)
     return Model.from_weights(config, tokenizer, tensors, path, partial(nemo_name, stored=tensors))
 
 

@@ -45,6 +45,10 @@ def normalise(text: str, *, keep_punctuation: bool = False) -> str:
     return raw(text if keep_punctuation else _PUNCTUATION.sub(" ", text))
 
 
+def has_punctuation(text: str) -> bool:
+    return _PUNCTUATION.search(text) is not None
+
+
 def foreign_characters(texts: Iterable[str]) -> Counter[str]:
     """Count the digits, symbols and letters of other scripts in normalised texts."""
     return Counter(character for text in texts for character in _FOREIGN.findall(text))

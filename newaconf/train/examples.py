@@ -15,6 +15,7 @@ from newaconf.progress import track
 from newaconf.recognizer import MAX_CLIP_SECONDS
 from newaconf.text.normalise import normalise
 from newaconf.train.config import TrainConfig
+from newaconf.train.transducer_loss import FEWEST_FRAMES
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,8 @@ def _why_untrainable(samples: int, pieces: Sequence[int], model: Model, config: 
         needed = math.ceil(len(pieces) / model.transducer.config.max_symbols)
     else:  # CTC needs a frame for each piece, and one more for a blank between a piece and its repeat.
         needed = len(pieces) + sum(first == second for first, second in pairwise(pieces))
+    if model.transducer:
+        needed = max(needed, FEWEST_FRAMES)
     if model.frame_count(samples) < needed:
         return f"too short for its text, which needs {needed} frames and has {model.frame_count(samples)}"
     return None

@@ -17,6 +17,8 @@ from newaconf.model.transducer import Transducer
 
 # The most values in one piece of the joint, or in one call of rnnt_loss, which fails at 2**31.
 _MAX_VALUES = 1 << 26
+# For a clip of one frame, torchaudio's CUDA kernel writes no result.
+FEWEST_FRAMES = 2
 
 
 def import_rnnt_loss() -> Callable[..., Tensor]:

@@ -3,7 +3,7 @@
 inputs="pretrained"
 settings="language"
 output=$ported
-if [[ $pretrained == none ]]; then optional=true; fi
+if [[ $pretrained == none ]]; then unrecorded=optional; fi
 
 run() {
   if [[ $pretrained != none ]]; then

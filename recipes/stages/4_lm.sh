@@ -2,7 +2,8 @@
 # Stage 4: estimate a word 5-gram, and tune its fusion with each head on dev
 inputs="train_manifest dev_manifest test_manifest model"
 if [[ -n $lm_text ]]; then inputs+=" lm_text"; fi
-output=$exp_dir/lm
+output=$lm_dir
+unrecorded=unfinished
 
 run() {
   local heads each

@@ -1,7 +1,8 @@
 # shellcheck shell=bash disable=SC2034,SC2154
 # Stage 5: transcribe dev and test with each head: before training, after it, and with the 5-gram
-inputs="dev_manifest test_manifest ported model lm"
+inputs="dev_manifest test_manifest ported model lm_dir"
 output=$exp_dir/decode
+unrecorded=unfinished
 
 # decode NAME MODEL [OPTION...]
 decode() {

@@ -3,6 +3,7 @@
 import math
 import shutil
 import sys
+from dataclasses import replace
 
 import kenlm
 import pytest
@@ -10,13 +11,16 @@ import soundfile
 
 import newaconf
 from newaconf.decode.search_settings import SearchSettings
+from newaconf.decode.tuned import store_settings
 from newaconf.errors import UserError
 from newaconf.experiments.tune import explore
 from newaconf.lm.arpa_writer import write_arpa
 from newaconf.lm.estimate import estimate
+from newaconf.model.config import TransducerConfig
 from newaconf.model.folder import save_model
 from newaconf.recognizer import Recognizer
 from newaconf.scoring.rates import score
+from newaconf.text.normalise import TextConfig
 from tests.decode.searches import PIECES, tiny_lm
 from tests.helpers import RATE, noise, read_jsonl, tiny_model, write_jsonl
 
@@ -88,7 +92,8 @@ def test_kriti_keeps_its_danda_under_a_search(shared, slr43_test_audio):
         newaconf.load(shared / "checkpoints/kriti"),
         read_jsonl(shared / "checkpoints/kriti/expected.jsonl"),
     )
-    transcripts = asr.transcribe(slr43_test_audio[:12], RATE, search=asr.beam_search(beam=2))
+    transcripts = asr.transcribe(slr43_test_audio[:12], RATE, search=asr.beam_search(beam=2), n_best=1)
+    assert all(each.n_best[0].text == each.text for each in transcripts)
     assert [each.text.endswith("।") for each in transcripts] == [
         row["rnnt"].endswith("।") for row in rows[:12]
     ]
@@ -145,6 +150,22 @@ def test_tuning_holds_only_for_the_same_weights_and_language_model_and_options_w
     assert Recognizer(tiny_model(PIECES, seed=1)).beam_search(lm).settings == untuned
     write_arpa(estimate([["का"]], 2), lm, overwrite=True)
     assert asr.beam_search(lm).settings == untuned
+
+
+def test_a_hybrid_searches_with_the_head_that_is_tuned(tmp_path):
+    lm, model = tiny_lm(tmp_path, "words"), tiny_model(PIECES, transducer=TransducerConfig(8, 1, 8))
+    assert Recognizer(model).beam_search(lm).head == "ctc"
+    store_settings(lm, model, "rnnt", SearchSettings(beam=3))
+    assert Recognizer(model).beam_search(lm).head == "rnnt"
+    store_settings(lm, model, "ctc", SearchSettings(beam=5))
+    assert [Recognizer(model).beam_search(lm, head=head).settings.beam for head in (None, "rnnt")] == [5, 3]
+
+
+def test_a_language_model_that_would_strip_a_models_punctuation_is_refused(tmp_path):
+    model = tiny_model([*PIECES, "।"])
+    model.config = replace(model.config, text=TextConfig(keep_punctuation=True))
+    with pytest.raises(UserError, match="no punctuation"):
+        Recognizer(model).beam_search(tiny_lm(tmp_path, "words"))
 
 
 def test_tuning_will_not_buy_words_with_characters():

@@ -1,7 +1,9 @@
-import logging
+import subprocess
+import sys
 from collections import defaultdict
 from dataclasses import replace
 from itertools import groupby, product
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,7 +21,7 @@ from newaconf.decode.fusion import Fusion
 from newaconf.decode.search_settings import SearchSettings
 from newaconf.lm.models import load_language_model
 from tests.decode.searches import PIECES, assert_n_best, exhaustive, tiny_lm
-from tests.helpers import RATE, tiny_model
+from tests.helpers import RATE, ROOT, tiny_model
 
 WIDE = SearchSettings(beam=4096, lm_weight=0.7, word_bonus=0.9, unseen_cost=1.3, margin=80)
 BLANK = len(PIECES)
@@ -149,20 +151,29 @@ def test_every_step_runs_once_whether_or_not_capture_works(monkeypatch, caplog, 
         return lambda: calls.append("replayed")
 
     monkeypatch.setattr(cuda_graph, "_capture", capture)
+    monkeypatch.setattr(cuda_graph, "_cannot_capture", set())
     cuda_graph.repeat(lambda: calls.append("eager"), 3, torch.device("cuda"))
     assert calls == ["eager", *["replayed" if capture_works else "eager"] * 2]
     assert ("capture failed" in caplog.text) != capture_works
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("sabotaged", [False, True])
-def test_on_a_gpu_capture_works_and_a_real_failure_falls_back(tmp_path, monkeypatch, caplog, sabotaged):
+def search_on_a_gpu(folder, sabotaged):
     torch.manual_seed(0)
-    search = tiny_search(tiny_lm(tmp_path, "words"), SearchSettings(beam=8))
+    search = tiny_search(tiny_lm(Path(folder), "words"), SearchSettings(beam=8))
     clips = [search.prepare_clip(torch.randn(20, BLANK + 1).log_softmax(-1)).clip]
     if sabotaged:
         step = Beams.step
-        monkeypatch.setattr(Beams, "step", lambda self: (self.frame.item(), step(self)))
-    with caplog.at_level(logging.WARNING):
-        assert_same(search, on_cuda(search, clips, 2), plain(search, clips, 2))
-    assert ("capture failed" in caplog.text) == sabotaged
+        Beams.step = lambda self: (self.frame.item(), step(self))
+    assert_same(search, on_cuda(search, clips, 2), plain(search, clips, 2))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("sabotaged", [False, True])
+def test_on_a_gpu_capture_works_and_a_real_failure_falls_back(tmp_path, sabotaged):
+    """In a process of its own, so that a broken capture cannot spoil the other tests."""
+    code = (
+        f"from tests.decode.test_ctc_beam import search_on_a_gpu as run; run({str(tmp_path)!r}, {sabotaged})"
+    )
+    done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert ("capture failed" in done.stderr) == sabotaged

@@ -51,6 +51,7 @@ def test_reads_each_habit_with_the_special_units_first(read, text):
 def test_a_missing_unknown_is_as_likely_as_the_rarest_word(read):
     model = read(SMALL_ARPA.replace("-2\t<unk>\n", "").replace("1=6", "1=5"))
     assert entries(model) == SMALL_ENTRIES | {"<unk>": (-1.5, 0)}
+    assert entries(read(SMALL_ARPA.replace("-2\t<unk>", "-99\t<unk>"))) == entries(model)
 
 
 def test_a_word_may_hold_a_no_break_space(read):

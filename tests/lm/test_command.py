@@ -57,6 +57,15 @@ def test_outside_text_is_cleaned_and_transcripts_stay(cli, tmp_path, out):
     assert "Out of vocabulary: 33.33% (1 of 3 words)" in result.out
 
 
+def test_outside_text_loses_its_matches_as_json_lines_and_when_wrapped(cli, tmp_path, out, monkeypatch):
+    monkeypatch.setattr("newaconf.lm.held_out._BLOCK", 2)
+    web = write_jsonl(
+        tmp_path / "web.jsonl", [{"text": text} for text in ("क ख", "त थ", "द ध", "ग २", "त थ द ध।")]
+    )
+    cli("lm", web, "-o", out, "--exclude", manifest(tmp_path / "test.jsonl", "त थ द ध"))
+    assert_learnt_from(out, "क ख")
+
+
 def test_raw_web_text_leaves_only_devanagari(cli, shared, tmp_path, out):
     lines = gzip.decompress((shared / "data/text/newari-raw.txt.gz").read_bytes()).decode().split("\n")
     assert cli("lm", text_file(tmp_path / "web.txt", *lines[::5]), "-o", out, "--order", 2).status == 0

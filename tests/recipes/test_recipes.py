@@ -74,6 +74,14 @@ def change_test_audio(work):
     soundfile.write(work / CORPUS / "test0.wav", -soundfile.read(work / CORPUS / "test0.wav")[0], RATE)
 
 
+def kill_tuning(work):
+    (work / EXP / "stages/4.json").unlink()
+
+
+def change_tuning(work):
+    (work / EXP / "lm/words.arpa.tuned.json").write_text("{}")
+
+
 def change_config(work):
     (work / "short.yaml").write_text("epochs: 3\n")
 
@@ -86,6 +94,8 @@ def change_config(work):
         (change_pretrained, ["--stage", 3], "--stage 2 first"),
         (change_config, ["--stage", 3], "differs from this one in: epochs"),
         (change_test_audio, ["--stage", 6], "--stage 5 first"),
+        (kill_tuning, ["--stage", 5], "Stage 4 did not finish"),
+        (change_tuning, ["--stage", 6], "--stage 5 first"),
         (change_config, ["--stage", 5], "--stage 3 first"),
         (None, ["--stage", 3, "--pretrained", "none"], "--stage 2 first"),
         (None, ["--stage", 2, "--pretrained", "none"], "began from a pretrained model"),
@@ -94,9 +104,9 @@ def change_config(work):
     ],
 )
 def test_changed_inputs_get_no_stale_answer_and_cost_no_work(work, change, options, message):
-    before = snapshot(work / EXP)
     if change:
         change(work)
+    before = snapshot(work / EXP)
     done = run("nepali", *OPTIONS, *options, cwd=work)
     assert (done.returncode, done.stdout) == (1, "")
     assert message in done.stderr

@@ -32,7 +32,7 @@ def test_loss_and_gradient_equal_brute_force_however_it_is_cut(monkeypatch, devi
     transducer = Transducer(TransducerConfig(8, 1, 6), encoder_width=5, pieces=4).to(device)
     frames = torch.randn(4, 6, 5, device=device, requires_grad=True)  # Padded beyond the longest.
     targets = torch.tensor([[0, 3, 3, 1], [2, 1, 0, 0], [1, 1, 1, 0], [3, 0, 0, 0]], device=device)
-    lengths, target_lengths = torch.tensor([[5, 3, 1, 4], [3, 2, 3, 1]], device=device)
+    lengths, target_lengths = torch.tensor([[5, 3, 2, 4], [3, 2, 3, 1]], device=device)
     clips = zip(frames, lengths, targets, target_lengths, strict=True)
     expected = sum(sum_over_alignments(transducer, x[:time], y[:said]) for x, time, y, said in clips)
     found = transducer_loss(transducer, frames, lengths, targets, target_lengths)
