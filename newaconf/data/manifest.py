@@ -57,20 +57,28 @@ def text_field(row: Mapping[str, Any], key: str, where: str) -> str:
     return value
 
 
-def read_manifest(path: Path, *, require_text: bool = True) -> list[Utterance]:
-    """The utterances of a manifest, in order.
+def row_clip(row: Mapping[str, Any], folder: Path, where: str) -> Clip:
+    """The audio of a row whose manifest is in `folder`.
 
     `duration` cuts a clip out of its file only beside an `offset`. Alone it is a note of the file's
     length, often a rounded one, and the whole file is read.
     """
+    audio = folder / text_field(row, "audio_filepath", where)
+    offset, duration = _seconds(row, "offset", where), _seconds(row, "duration", where)
+    return Clip(audio) if offset is None else Clip(audio, offset, duration)
+
+
+def row_speaker(row: Mapping[str, Any]) -> str | None:
+    return None if row.get("speaker") in (None, "") else str(row["speaker"])
+
+
+def read_manifest(path: Path, *, require_text: bool = True) -> list[Utterance]:
+    """The utterances of a manifest, in order."""
     utterances = []
     for where, row in read_rows(path):
-        audio = path.parent / text_field(row, "audio_filepath", where)
+        clip = row_clip(row, path.parent, where)
         text = text_field(row, "text", where) if require_text or row.get("text") is not None else ""
-        offset, duration = _seconds(row, "offset", where), _seconds(row, "duration", where)
-        clip = Clip(audio) if offset is None else Clip(audio, offset, duration)
-        speaker = None if row.get("speaker") in (None, "") else str(row["speaker"])
-        utterances.append(Utterance(clip, text, duration, speaker, row))
+        utterances.append(Utterance(clip, text, _seconds(row, "duration", where), row_speaker(row), row))
     return utterances
 
 
