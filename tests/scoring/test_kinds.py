@@ -1,0 +1,98 @@
+import random
+from itertools import combinations
+
+import pytest
+
+from newaconf.scoring.alignment import align, similarity
+from newaconf.scoring.kinds import compare
+from newaconf.scoring.rates import score
+from newaconf.scoring.word_lists import BUILT_IN_FUNCTION_WORDS, read_function_words
+from newaconf.text.normalise import raw
+
+FUNCTION_WORDS = read_function_words(BUILT_IN_FUNCTION_WORDS)
+
+TABLE_10 = [
+    (
+        "तस्सकं न्ह्याइपुसेच्वं सीम बत्तिं चैं छन्दत म्याहला च्वंगु",
+        "तस्सकां न्येयेपुसं सिमापत्ति चैं छंत मां ला च्वं",
+        [
+            ("तस्सकं", "तस्सकां", "lexical"),
+            ("न्ह्याइपुसेच्वं", "न्येयेपुसं", "halant_cluster"),
+            ("सीम बत्तिं", "सिमापत्ति", "word_boundary"),
+            ("छन्दत", "छंत", "halant_cluster"),
+            ("म्याहला", "मां ला", "word_boundary"),
+            ("च्वंगु", "च्वं", "lexical"),
+        ],
+    ),
+    ("दइ धका नं सिल हे", "दइ धकाः नं सिल हे", [("धका", "धकाः", "function_word")]),
+    (
+        "फोहोर जुलकि लाकां सिले माः",
+        "पर जुलकि लाका सिने माः",
+        [("फोहोर", "पर", "lexical"), ("लाकां", "लाका", "nasalisation"), ("सिले", "सिने", "lexical")],
+    ),
+    ("आः थ्व सु", "आाख्वसु", [("आः थ्व सु", "आाख्वसु", "word_boundary")]),
+]
+
+
+def errors(reference, hypothesis):
+    segments = compare(reference, hypothesis, FUNCTION_WORDS)
+    return [(segment.said, segment.heard, segment.kind) for segment in segments if segment.kind]
+
+
+@pytest.mark.parametrize(("reference", "hypothesis", "expected"), TABLE_10, ids=["i", "ii", "iii", "iv"])
+def test_the_papers_table_10(reference, hypothesis, expected):
+    assert errors(reference, hypothesis) == expected
+
+
+@pytest.mark.parametrize(
+    ("said", "heard", "kind"),
+    [
+        ("रामको घर", "रामकोघर", "word_boundary"),
+        ("पश्चिम नेपालको जिल्ला", "पश्चिमकोजिल्ला", "word_boundary"),
+        ("कमल नयनहरू", "कमलन यनहरू", "word_boundary"),
+        ("गाउँ", "गाउं", "nasalisation"),
+        ("सम्बन्ध", "संबंध", "nasalisation"),
+        ("नं", "न", "nasalisation"),
+        ("लाकां।", "लाका", "nasalisation"),
+        ("छम्ह", "छह", "halant_cluster"),
+        ("गर्छन्", "गर्छन", "halant_cluster"),
+        ("भक्त", "भकत", "halant_cluster"),
+        ("ज्या", "ज्यू", "lexical"),
+        ("ज्या", "सु", "lexical"),
+        ("ख्वाः", "ख्वा", "lexical"),
+        ("खः।", "खः", "lexical"),
+        ("घर", "", "lexical"),
+        ("घर", "हे", "lexical"),
+        ("हे", "घर", "function_word"),
+        ("हे", "", "function_word"),
+        ("", "हे", "function_word"),
+    ],
+)
+def test_each_rule(said, heard, kind):
+    assert errors(said, heard) == [(said, heard, kind)]
+
+
+def test_a_deletion_beside_a_misspelling_is_not_a_merge():
+    assert errors("लाकां हे", "लाका") == [("लाकां", "लाका", "nasalisation"), ("हे", "", "function_word")]
+    assert errors("हे लाकां", "लाका") == [("हे", "", "function_word"), ("लाकां", "लाका", "nasalisation")]
+
+
+def test_segments_spell_both_texts_and_hold_the_edits_that_score_counts():
+    chance = random.Random(0)
+    for _ in range(500):
+        said, heard = ("".join(chance.choices("कनत्ां।\u200d   ", k=chance.randrange(20))) for _ in "ab")
+        segments = compare(said, heard, {"क"})
+        assert raw(" ".join(segment.said for segment in segments)) == raw(said)
+        assert raw(" ".join(segment.heard for segment in segments)) == raw(heard)
+        edits = score([said], [heard]).words["raw"]
+        total = edits.substitutions + edits.deletions + edits.insertions
+        assert sum(segment.errors for segment in segments) == total
+
+
+def test_wrong_words_are_paired_as_well_as_by_trying_every_pairing():
+    chance = random.Random(1)
+    for _ in range(100):
+        said = ["".join(chance.choices("कखग", k=4)) for _ in range(6)]
+        heard = ["".join(chance.choices("कखग", k=3)) for _ in range(3)]
+        best = max(sum(map(similarity, chosen, heard)) for chosen in combinations(said, 3))
+        assert sum(similarity(*pair) for pair in align(said, heard)) == pytest.approx(best)
