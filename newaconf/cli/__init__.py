@@ -8,7 +8,7 @@ import sys
 
 import typer
 
-from newaconf.cli import data, lm, models, recipe, search, transcripts
+from newaconf.cli import analyze, data, lm, models, recipe, search, transcripts
 from newaconf.errors import UserError
 
 app = typer.Typer(
@@ -29,6 +29,7 @@ for command in (
     search.tune,
     transcripts.transcribe,
     transcripts.score,
+    analyze.analyze,
 ):
     app.command()(command)
 app.add_typer(recipe.app, name="recipe", hidden=True)

@@ -1,0 +1,48 @@
+"""The rows that `transcribe` wrote, each aligned with its reference."""
+
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from newaconf.audio.read import Clip
+from newaconf.data.manifest import read_rows, row_clip, row_speaker, text_field
+from newaconf.errors import UserError
+from newaconf.scoring.kinds import Segment, compare
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """One utterance. `where` is its `file:line`, and `failure` says why it has no transcript."""
+
+    where: str
+    reference: str
+    hypothesis: str
+    segments: Sequence[Segment]
+    speaker: str | None
+    clip: Clip | None
+    failure: str | None
+
+    @property
+    def words(self) -> int:
+        return len(self.reference.split())
+
+    @property
+    def errors(self) -> int:
+        return sum(segment.errors for segment in self.segments)
+
+
+def read_comparisons(path: Path, audio_folder: Path, function_words: Container[str]) -> list[Comparison]:
+    """As in `score_file`, a failed clip's words count as deleted."""
+    comparisons = []
+    for where, row in read_rows(path):
+        failure = str(row["error"]) if row.get("error") else None
+        reference = text_field(row, "text", where)
+        hypothesis = "" if failure else text_field(row, "pred_text", where)
+        clip = row_clip(row, audio_folder, where) if row.get("audio_filepath") else None
+        segments = compare(reference, hypothesis, function_words)
+        comparisons.append(
+            Comparison(where, reference, hypothesis, segments, row_speaker(row), clip, failure)
+        )
+    if not comparisons:
+        raise UserError(f"{path} has no rows to analyze.")
+    return comparisons

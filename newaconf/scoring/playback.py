@@ -1,0 +1,58 @@
+"""Clips as small MP3s that a page can hold within itself."""
+
+import base64
+import io
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import soundfile
+
+from newaconf.audio.read import AudioError, Clip, Samples, read_audio
+from newaconf.progress import track
+
+MAX_CLIP_SECONDS = 120
+MAX_TOTAL_SECONDS = 15 * 60
+
+_RATE = 16_000
+_COMPRESSION = 0.85  # 32 kbit/s.
+
+
+@dataclass(frozen=True)
+class Playlist:
+    """A data URL for each clip that can be played, and a reason for each that could not be read.
+
+    A clip in neither came after the playlist was full.
+    """
+
+    urls: dict[Clip, str] = field(default_factory=dict)
+    unreadable: dict[Clip, str] = field(default_factory=dict)
+
+
+def embed(clips: Iterable[Clip]) -> Playlist:
+    """Encode clips in order, until the next would pass `MAX_TOTAL_SECONDS`."""
+    playlist, seconds = Playlist(), 0.0
+    for clip in track(dict.fromkeys(clips), "Encoding audio"):
+        try:
+            samples = read_audio(clip, _RATE, MAX_CLIP_SECONDS)
+        except AudioError as error:
+            playlist.unreadable[clip] = str(error)
+            continue
+        seconds += len(samples) / _RATE
+        if seconds > MAX_TOTAL_SECONDS:
+            break
+        playlist.urls[clip] = _data_url(samples)
+    return playlist
+
+
+def _data_url(samples: Samples) -> str:
+    # Opus is smaller, but MP3 is what every browser plays.
+    stream = io.BytesIO()
+    soundfile.write(
+        stream,
+        samples.clip(-1, 1),
+        _RATE,
+        format="MP3",
+        bitrate_mode="CONSTANT",
+        compression_level=_COMPRESSION,
+    )
+    return "data:audio/mpeg;base64," + base64.b64encode(stream.getvalue()).decode()
