@@ -29,9 +29,13 @@ class Errors:
         return cls(edits.substitutions, edits.deletions, edits.insertions, length)
 
     @property
+    def total(self) -> int:
+        return self.substitutions + self.deletions + self.insertions
+
+    @property
     def percent(self) -> float:
         # With nothing to be said, each insertion counts as a whole error, as it does in jiwer.
-        return 100 * (self.substitutions + self.deletions + self.insertions) / max(self.length, 1)
+        return 100 * self.total / max(self.length, 1)
 
 
 @dataclass(frozen=True)
