@@ -19,6 +19,18 @@ def is_hub_id(source: str) -> bool:
     return path.suffix not in _FILE_SUFFIXES and not Path(path.parts[0]).exists()
 
 
+def list_dataset(hub_id: str) -> list[str]:
+    """The names of a dataset's files, without fetching them. Offline, the names of those in the cache."""
+    import huggingface_hub
+
+    repo, _, revision = hub_id.partition("@")
+    try:
+        return huggingface_hub.list_repo_files(repo, repo_type="dataset", revision=revision or None)
+    except Exception:  # Asked for no files, `download` finds the cached folder or says what is wrong.
+        folder = download(hub_id, [], "dataset")
+        return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+
+
 def download(hub_id: str, patterns: Sequence[str], kind: Literal["model", "dataset"]) -> Path:
     """The folder that holds those files of `owner/name[@revision]` whose names match `patterns`."""
     import huggingface_hub

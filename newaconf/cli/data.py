@@ -5,7 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument
+from typer import Argument, Option
 
 from newaconf.cli.options import SOME_CLIPS_FAILED, AsJson, Overwrite
 
@@ -17,13 +17,16 @@ def prepare(
         str, Argument(help="A folder; a CSV, TSV, manifest or parquet file; a Hub dataset id; or openslr43.")
     ],
     out_dir: Annotated[Path, Argument(help="The folder to write the manifests in.")],
+    language: Annotated[
+        str | None, Option(help="The language to take, as the corpus names it: ne_np, nepali, ...")
+    ] = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Write train.jsonl, dev.jsonl and test.jsonl for a corpus."""
     from newaconf.data.prepare import SKIPPED
     from newaconf.data.prepare import prepare as run
 
-    prepared = run(source, out_dir, overwrite=overwrite)
+    prepared = run(source, out_dir, language=language, overwrite=overwrite)
     for split, rows in prepared.splits.items():
         hours = sum(row.get("duration", 0) for row in rows) / 3600
         print(f"{split}: {len(rows):,} utterances, {hours:.2f} hours")

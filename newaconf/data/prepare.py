@@ -55,16 +55,22 @@ class _Checked:
         return self.fault is None or (self.entry.split == "test" and bool(normalise(self.entry.text)))
 
 
-def prepare(source: str | Path, out_dir: Path, *, overwrite: bool = False) -> Prepared:
-    """Write the manifests of `source`: a folder, a file, a Hub dataset id or "openslr43"."""
+def prepare(
+    source: str | Path, out_dir: Path, *, language: str | None = None, overwrite: bool = False
+) -> Prepared:
+    """Write the manifests of `source`: a folder, a file, a Hub dataset id or "openslr43".
+
+    `language` chooses one of a multilingual corpus, by the name that its folders, files or rows give it.
+    """
     out_dir = out_dir.resolve()  # From a linked folder, `..` leads to the parent of the real one.
-    corpus = _open(source if isinstance(source, Path) else locate(source), out_dir)
+    corpus = _open(source if isinstance(source, Path) else locate(source, language), out_dir, language)
     checked = list(in_threads(partial(_check, out_dir=out_dir, overwrite=overwrite), corpus.entries()))
     faulty = [item for item in checked if item.fault]
     _report(faulty)
     _require_usable(checked, source)
     kept = [item for item in checked if item.is_kept]
     _warn_of_repeats(kept)
+    _warn_of_shared_speakers(kept)
 
     splits: dict[str, list[Row]] = {split: [] for split in SPLITS}
     for item, split in zip(kept, _assign_splits(kept), strict=True):
@@ -82,7 +88,7 @@ def prepare(source: str | Path, out_dir: Path, *, overwrite: bool = False) -> Pr
     return prepared
 
 
-def _open(path: Path, out_dir: Path) -> Corpus:
+def _open(path: Path, out_dir: Path, language: str | None) -> Corpus:
     def is_output(file: Path) -> bool:
         in_prepared_folder = file.parent.resolve() == out_dir or (
             file.parent != path and (file.parent / SKIPPED).exists()
@@ -93,7 +99,7 @@ def _open(path: Path, out_dir: Path) -> Corpus:
         raise UserError(f"{out_dir} is a file. Name a folder to write the manifests in.")
     if path.resolve() in (out_dir, *(out_dir / name for name in _OUTPUTS)):
         raise UserError(f"{path} cannot be both read and written. Write to {out_dir / 'prepared'}, say.")
-    corpus = open_corpus(path, is_output)
+    corpus = open_corpus(path, is_output, language)
     logger.info("Reading %s.", first_few([str(listing) for listing in corpus.listings]))
     return corpus
 
@@ -138,6 +144,13 @@ def _warn_of_repeats(kept: list[_Checked]) -> None:
     counts = Counter(item.entry.clip for item in kept)
     if repeats := [str(clip) for clip, count in counts.items() if count > 1]:
         logger.warning("Some clips are listed more than once, and kept so: %s.", first_few(repeats))
+
+
+def _warn_of_shared_speakers(kept: list[_Checked]) -> None:
+    sides = {(item.entry.speaker, item.entry.split) for item in kept}
+    counts = Counter(speaker for speaker, split in sides if speaker and split)
+    if shared := sorted(speaker for speaker, count in counts.items() if count > 1):
+        logger.warning("The official splits share speakers, and are kept so: %s.", first_few(shared))
 
 
 def _assign_splits(kept: list[_Checked]) -> list[str]:

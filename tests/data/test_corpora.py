@@ -35,9 +35,11 @@ def test_hub_parquet_keeps_splits_spelling_and_the_audio_of_equal_ids(cli, shop,
 def test_a_hub_id_is_fetched(cli, shop, monkeypatch):
     hub_corpus(shop)
     calls = []
+    names = sorted(f"data/{path.name}" for path in shop.source.glob("data/*"))
+    monkeypatch.setattr(hub, "list_dataset", lambda _: ["README.md", *names])
     monkeypatch.setattr(hub, "download", lambda *arguments: calls.append(arguments) or shop.source)
     assert cli("prepare", HUB_ID, shop.out).status == 0
-    assert calls == [(HUB_ID, ["*.parquet"], "dataset")]
+    assert calls == [(HUB_ID, names, "dataset")]
     assert len(shop.rows()) == 4
 
 

@@ -8,8 +8,9 @@ _NAMES = {
     "audio": "audio audiofilepath audiopath audiofile audiofilename filepath filename file path "
     "wav wavpath wavfile wavfilename recording clip",
     "id": "utteranceid uttid audioid fileid id",
-    "text": "text sentence transcription transcript utterance",
+    "text": "text sentence rawtranscription transcription transcript utterance",
     "speaker": "speaker speakerid speakername spk spkid clientid",
+    "language": "lang language",
     "split": "split subset set",
     "start": "offset start starttime begin begintime",
     "end": "end endtime",

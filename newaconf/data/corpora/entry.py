@@ -30,6 +30,12 @@ class Entry:
     speaker: str | None = None
     split: str | None = None
     embedded: bytes | None = field(default=None, repr=False)
+    language: str | None = None
+
+
+def parse_label(value: object) -> str | None:
+    """A speaker or a language, which a listing may give as a number or leave empty."""
+    return None if value in (None, "") else str(value)
 
 
 def split_named_by(name: str) -> str | None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from newaconf.audio.read import AUDIO_SUFFIXES, Clip
 from newaconf.data.corpora.columns import find_columns
-from newaconf.data.corpora.entry import Entry, parse_split
+from newaconf.data.corpora.entry import Entry, parse_label, parse_split
 from newaconf.data.corpora.finder import AudioFinder
 from newaconf.errors import UserError
 
@@ -22,14 +22,14 @@ def read_parquet(path: Path, finder: AudioFinder) -> Iterator[Entry]:
         text = "" if row["text"] is None else row["text"]
         if not isinstance(text, str):
             raise UserError(f"{where}: the transcript is {type(text).__name__}. Store it as a string.")
-        speaker = None if row.get("speaker") in (None, "") else str(row["speaker"])
+        speaker, language = parse_label(row.get("speaker")), parse_label(row.get("language"))
         split = parse_split(str(row["split"]), where) if "split" in row else None
         written, data = _audio(row["audio"], where)
         if data is None:
-            yield Entry(where, Clip(finder.find(written, where, path.parent)), text, speaker, split)
+            audio = finder.find(written, where, path.parent)
         else:
-            name = _file_name(str(row.get("id") or ""), written, data)
-            yield Entry(where, Clip(Path(name)), text, speaker, split, embedded=data)
+            audio = Path(_file_name(str(row.get("id") or ""), written, data))
+        yield Entry(where, Clip(audio), text, speaker, split, embedded=data, language=language)
 
 
 def _read_rows(path: Path) -> Iterator[dict[str, Any]]:

@@ -1,5 +1,6 @@
 """From what the user names to the files that list a corpus, and the reader for their layout."""
 
+import glob
 import logging
 import re
 from collections import defaultdict
@@ -11,7 +12,9 @@ from newaconf import hub
 from newaconf.data.corpora.download import fetch_openslr43
 from newaconf.data.corpora.entry import Entry, split_named_by
 from newaconf.data.corpora.finder import AudioFinder, files_under
+from newaconf.data.corpora.fleurs import is_fleurs, read_fleurs
 from newaconf.data.corpora.kaldi import WAV_SCP, read_kaldi
+from newaconf.data.corpora.languages import check_one_folder, in_language, names_language, unmixed
 from newaconf.data.corpora.nemo import read_nemo
 from newaconf.data.corpora.openslr import INDEX_COLUMNS, read_openslr
 from newaconf.data.corpora.parquet import read_parquet
@@ -23,53 +26,82 @@ logger = logging.getLogger(__name__)
 
 Reader = Callable[[Path, AudioFinder], Iterable[Entry]]
 
+
+def _read_table_or_fleurs(path: Path, finder: AudioFinder) -> list[Entry]:
+    """FLEURS's files have common names, so only their rows tell them from other tables."""
+    return read_fleurs(path, finder) if is_fleurs(path) else read_table(path, finder)
+
+
 # Where a folder holds several layouts side by side, the earlier one is read.
-_PREFERENCE: tuple[Reader, ...] = (read_nemo, read_parquet, read_kaldi, read_openslr, read_table)
+_PREFERENCE: tuple[Reader, ...] = (read_nemo, read_parquet, read_kaldi, read_openslr, _read_table_or_fleurs)
 _LAYOUTS = "parquet files, JSON Lines manifests, a Kaldi wav.scp, an OpenSLR index, or a CSV or TSV file"
 _SHARD = re.compile(r"[-_]?\d+(-of-(?P<count>\d+).*)?\.parquet$")
 
 
 @dataclass(frozen=True)
 class Corpus:
-    """The files under `root` that list the utterances, each with the official split that it holds."""
+    """The files under `root` that list the utterances, each with the official split that it holds.
+
+    With `row_language`, only the rows that are marked as that language belong to it.
+    """
 
     root: Path
     reader: Reader
     listings: dict[Path, str | None]
+    row_language: str | None
 
     def entries(self) -> Iterator[Entry]:
+        if self.row_language:
+            return in_language(self._listed(), self.row_language, self.root)
+        return unmixed(self._listed())
+
+    def _listed(self) -> Iterator[Entry]:
         finder = AudioFinder(self.root)
         for listing, split in self.listings.items():
             for entry in self.reader(listing, finder):
                 yield replace(entry, split=entry.split or split)
 
 
-def locate(source: str) -> Path:
+def locate(source: str, language: str | None) -> Path:
     """The file or folder that `source` names, fetched first if it is `openslr43` or a Hub id."""
     if source == "openslr43":
         return fetch_openslr43()
     if hub.is_hub_id(source):
-        folder = hub.download(source, ["*.parquet"], "dataset")
-        if not any(folder.rglob("*.parquet")):
-            raise UserError(f"{source} has no parquet files. Download it, and give its folder instead.")
-        return folder
+        return _fetch_dataset(source, language)
     if not Path(source).exists():
         raise UserError(f"{source} does not exist. Give a folder, a file, a Hub dataset id or openslr43.")
     return Path(source)
 
 
-def open_corpus(path: Path, is_output: Callable[[Path], bool]) -> Corpus:
+def open_corpus(path: Path, is_output: Callable[[Path], bool], language: str | None) -> Corpus:
     """The corpus in a file or a folder. Files for which `is_output` holds are no part of it."""
     if not path.is_dir():
         reader = _reader_for(path)
         if reader is None:
             raise UserError(f"Cannot read a corpus from {path}. Unpack or export it to {_LAYOUTS}.")
-        return Corpus(path.parent, reader, {path: None})
+        return Corpus(path.parent, reader, {path: None}, _row_language([path], path.parent, language))
+    files = [file for file in files_under(path) if _is_listing(file) and not is_output(file)]
+    return _choose_listings(path, files, language)
 
+
+def _fetch_dataset(hub_id: str, language: str | None) -> Path:
+    """Choose among the files by their names first: all of a multilingual corpus can take terabytes."""
+    root = Path(hub_id)
+    files = [root / name for name in sorted(hub.list_dataset(hub_id)) if name.endswith(".parquet")]
+    if not files:
+        raise UserError(f"{hub_id} has no parquet files. Download it, and give its folder instead.")
+    chosen = _choose_listings(root, files, language).listings
+    return hub.download(
+        hub_id, [glob.escape(file.relative_to(root).as_posix()) for file in chosen], "dataset"
+    )
+
+
+def _choose_listings(path: Path, files: list[Path], language: str | None) -> Corpus:
+    if language:
+        files = [file for file in files if names_language(file.relative_to(path), language)] or files
     found: dict[tuple[int, int], dict[Path, str | None]] = defaultdict(dict)
-    for file in files_under(path):
-        if (reader := _reader_for(file)) and not _is_other_json(file) and not is_output(file):
-            found[len(file.parts), _PREFERENCE.index(reader)][file] = _split_of(file.relative_to(path))
+    for file in files:
+        found[len(file.parts), _PREFERENCE.index(_reader_for(file))][file] = _split_of(file.relative_to(path))
     if not found:
         raise UserError(f"Found no corpus in {path}. It should hold {_LAYOUTS}.")
     # Official splits come before all else, then the listing nearest to the top.
@@ -79,11 +111,22 @@ def open_corpus(path: Path, is_output: Callable[[Path], bool]) -> Corpus:
         listings = {file: split for file, split in listings.items() if split}
     else:
         listings = dict.fromkeys(listings)
+    check_one_folder(listings, path)
     for split in dict.fromkeys(listings.values()):
         _check_one_whole([file for file in listings if listings[file] == split], split)
     if others := [str(file) for group in found.values() for file in group if file not in listings]:
         logger.info("Not reading %s.", first_few(others))
-    return Corpus(path, _PREFERENCE[layout], listings)
+    return Corpus(path, _PREFERENCE[layout], listings, _row_language(listings, path, language))
+
+
+def _row_language(listings: Iterable[Path], root: Path, language: str | None) -> str | None:
+    """The language to pick rows by, unless the paths settle it: rows in `nepali/` may call it `ne`."""
+    paths = (root.resolve().name / listing.relative_to(root) for listing in listings)
+    return None if language and all(names_language(path, language) for path in paths) else language
+
+
+def _is_listing(file: Path) -> bool:
+    return _reader_for(file) is not None and not _is_other_json(file)
 
 
 def _reader_for(file: Path) -> Reader | None:
@@ -94,7 +137,7 @@ def _reader_for(file: Path) -> Reader | None:
     if file.suffix.lower() == ".parquet":
         return read_parquet
     if file.suffix.lower() in TABLE_SUFFIXES:
-        return read_table
+        return _read_table_or_fleurs
     return read_nemo if is_manifest(file) else None
 
 
@@ -113,7 +156,8 @@ def _check_one_whole(files: list[Path], split: str | None) -> None:
     if len({(file.parent, _SHARD.sub("", file.name)) for file in files}) > 1:
         raise UserError(
             f"Cannot tell which is the {f'{split} split' if split else 'corpus'}: "
-            f"{first_few([str(file) for file in files])}. Name the one to read, or move the others away."
+            f"{first_few([str(file) for file in files])}. "
+            "Name the one to read, choose it with --language, or move the others away."
         )
     shard = _SHARD.search(files[0].name)
     if shard and shard["count"] and int(shard["count"]) != len(files):

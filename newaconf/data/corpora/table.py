@@ -7,7 +7,7 @@ from pathlib import Path
 from newaconf.audio.read import Clip
 from newaconf.data.corpora.cells import DELIMITERS, read_cells, split_line
 from newaconf.data.corpora.columns import column_key, find_columns
-from newaconf.data.corpora.entry import Entry, parse_seconds, parse_split, seconds_between
+from newaconf.data.corpora.entry import Entry, parse_label, parse_seconds, parse_split, seconds_between
 from newaconf.data.corpora.finder import AudioFinder
 from newaconf.errors import UserError
 from newaconf.files import read_text
@@ -59,7 +59,8 @@ def read_table(path: Path, finder: AudioFinder, roles: Sequence[str] = ()) -> li
         audio = finder.find(row["audio" if "audio" in row else "id"], where, path.parent)
         split = parse_split(row["split"], where) if "split" in row else None
         clip = _clip(audio, row, where, decimal_comma=shape.delimiter == ";")
-        entries.append(Entry(where, clip, row["text"], row.get("speaker") or None, split))
+        speaker, language = parse_label(row.get("speaker")), parse_label(row.get("language"))
+        entries.append(Entry(where, clip, row["text"], speaker, split, language=language))
     return entries
 
 
