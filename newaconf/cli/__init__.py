@@ -8,7 +8,7 @@ import sys
 
 import typer
 
-from newaconf.cli import analyze, data, lm, models, recipe, search, transcripts
+from newaconf.cli import analyze, benchmark, data, lm, models, recipe, search, transcripts
 from newaconf.errors import UserError
 
 app = typer.Typer(
@@ -30,6 +30,7 @@ for command in (
     transcripts.transcribe,
     transcripts.score,
     analyze.analyze,
+    benchmark.benchmark,
 ):
     app.command()(command)
 app.add_typer(recipe.app, name="recipe", hidden=True)

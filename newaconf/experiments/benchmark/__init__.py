@@ -1,0 +1,1 @@
+"""Kriti's benchmark protocol for any set of systems. `protocol` holds the steps in order."""
