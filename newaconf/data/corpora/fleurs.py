@@ -17,7 +17,7 @@ _CSV_QUOTED = re.compile(r'"((?:[^"]*"")+[^"]*)"')
 def is_fleurs(path: Path) -> bool:
     """Only the first line decides, so that a table with a header is read by its header."""
     _, first = next(numbered_lines(path), (0, ""))
-    return _ROW.fullmatch(first) is not None
+    return _ROW.fullmatch(first.replace(" ", "")) is not None
 
 
 def read_fleurs(path: Path, finder: AudioFinder) -> list[Entry]:
