@@ -31,8 +31,8 @@ def bench(cli, tmp_path, monkeypatch):
         write_jsonl(tmp_path / source / "test.jsonl", rows)
     loads = []
 
-    def load(name, **_):
-        loads.append(name)
+    def load(name, language, device):
+        loads.append(f"{name} in {language}" if language else name)
         if name == "huge":
             raise RuntimeError("CUDA out of memory.\nDetails")
         heard = [Transcript(text) for text in HEARD.get(name, HEARD["exact"])]
@@ -56,10 +56,10 @@ def bench(cli, tmp_path, monkeypatch):
 
 
 def test_ranks_metrics_and_sources_by_hand(bench):
-    outcome = bench("poor", "plain", "exact")
+    outcome = bench("poor,language=ne,name=poor", "plain", "exact")
     ranked = bench.results()["ranked"]
     assert (outcome.status, outcome.out) == (0, (bench.out / "benchmark.md").read_text("utf-8"))
-    assert bench.loads == ["poor", "poor", "plain", "plain", "exact", "exact"]
+    assert bench.loads == ["poor in ne", "poor in ne", "plain", "plain", "exact", "exact"]
     assert [(each["rank"], each["name"]) for each in ranked] == [(1, "plain"), (1, "exact"), (3, "poor")]
     counts = {name: (rate["errors"], rate["length"]) for name, rate in ranked[2]["metrics"].items()}
     assert counts == {"pi_wer": (3, 8), "pi_cer": (5, 17), "wer": (3, 8), "cer": (6, 18)}
@@ -181,11 +181,14 @@ def test_real_checkpoints_give_what_transcribe_and_score_give(cli, shared, tmp_p
     rows = read_jsonl(folder / "test.jsonl")[:2]
     rows = [row | {"audio_filepath": str(folder / row["audio_filepath"])} for row in rows]
     manifest = write_jsonl(tmp_path / "test.jsonl", rows)
-    lm, indic = tmp_path / "lm.arpa", shared / "checkpoints/indicconformer/small.nemo"
+    lm, indic = tmp_path / "lm.arpa", tmp_path / "model"
+    assert (
+        cli("convert", shared / "checkpoints/indicconformer/small.nemo", indic, "--language=ne").status == 0
+    )
     assert cli("lm", manifest, "-o", lm, "--order", 2).status == 0
     choices = {
-        "ctc": {"language": "ne", "head": "ctc"},
-        "fused": {"language": "ne", "head": "rnnt", "lm": lm, "beam": 2},
+        "ctc": {"head": "ctc"},
+        "fused": {"head": "rnnt", "lm": lm, "beam": 2},
     }
     systems = [
         f"--system={indic},name={name}," + ",".join(f"{key}={value}" for key, value in chosen.items())
