@@ -1,14 +1,19 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo test lint test-gpu test-slow
+.PHONY: install install-dev demo test lint test-gpu test-slow
 
-install: $(INSTALLED)
+install: $(VENV)/.installed
+install-dev: $(VENV)/.installed-dev
 
-$(INSTALLED): setup.cfg pyproject.toml
+$(VENV)/.installed: setup.cfg
 	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --editable .
+	touch $@
+
+# Apart, because kenlm needs a C++ compiler and the demo should not.
+$(VENV)/.installed-dev: $(VENV)/.installed
 	$(BIN)/python -m pip install --editable '.[dev]'
 	touch $@
 
@@ -18,16 +23,16 @@ demo: install
 test: lint
 	$(BIN)/pytest
 
-lint: install
+lint: install-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
 # With CI set, missing reference data is a failure, as a missing GPU always is.
-test-gpu: install
+test-gpu: install-dev
 	CI=true $(BIN)/pytest -m gpu
 	$(BIN)/python benchmarks/beam_search.py --device cuda $(if $(PEERS),--peers $(PEERS))
 
-test-slow: install
+test-slow: install-dev
 	$(BIN)/pytest -m slow

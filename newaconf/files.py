@@ -73,6 +73,12 @@ def replacing(path: Path) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
+def remove_partial_files(folder: Path) -> None:
+    """Remove what `replacing` left in and below `folder` when it was killed. Nothing may be writing there."""
+    for partial in folder.rglob(f".{'?' * 32}.partial"):
+        partial.unlink()
+
+
 def write_atomically(path: Path, content: str | bytes) -> None:
     with replacing(path) as partial:
         partial.write_bytes(content.encode(errors="surrogateescape") if isinstance(content, str) else content)

@@ -12,7 +12,14 @@ import torch
 
 from newaconf import settings
 from newaconf.errors import UserError, first_few
-from newaconf.files import read_json, replacing, to_json, to_json_lines, write_atomically
+from newaconf.files import (
+    read_json,
+    remove_partial_files,
+    replacing,
+    to_json,
+    to_json_lines,
+    write_atomically,
+)
 from newaconf.model.folder import CONFIG_FILE, TOKENIZER_FILE, WEIGHTS_FILE
 from newaconf.train.config import TrainConfig
 
@@ -68,6 +75,7 @@ class RunFolder:
         except filelock.Timeout:
             raise UserError(f"Another run is training in {self.path}. Wait, or use another folder.") from None
         with lock:
+            remove_partial_files(self.last.parent)
             yield
 
     def holds_this_run(self, config: TrainConfig, inputs: Mapping[str, Any], *, overwrite: bool) -> bool:

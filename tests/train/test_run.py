@@ -105,7 +105,10 @@ def test_a_run_killed_before_a_save_resumes_to_the_same_end(train, work, monkeyp
         patch.setattr(RunFolder, "save", save_or_die)
         assert train().status != 0
     assert not (work / "exp/model").exists()
+    litter = work / f"exp/checkpoints/.{'0' * 32}.partial"
+    litter.touch()
     train()
+    assert not litter.exists()
     assert_same_run(work / "exp", work / "unbroken")
 
 
