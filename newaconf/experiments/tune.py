@@ -36,14 +36,19 @@ class Tuning:
     @property
     def best(self) -> SearchSettings:
         """The lowest sum of the two rates' ratios to greedy's, among those that lower both if any does."""
-        return min(self.trials, key=lambda settings: (not self.lowers_both(settings), self._ratios(settings)))
+        return min(self.trials, key=self._rank)
 
     def lowers_both(self, settings: SearchSettings) -> bool:
         return self.trials[settings].wer < self.greedy.wer and self.trials[settings].cer < self.greedy.cer
 
-    def _ratios(self, settings: SearchSettings) -> float:
-        scores = self.trials[settings]
-        return scores.wer / (self.greedy.wer or 1) + scores.cer / (self.greedy.cer or 1)
+    def _rank(self, settings: SearchSettings) -> tuple[bool, float, float]:
+        scores, usual = self.trials[settings], SearchSettings()
+        ratios = scores.wer / (self.greedy.wer or 1) + scores.cer / (self.greedy.cer or 1)
+        # A small dev set ties many settings. The one nearest the defaults is safer than one at an edge.
+        steps_away = sum(
+            abs(getattr(settings, name) - getattr(usual, name)) / step for name, step in _STEPS.items()
+        )
+        return not self.lowers_both(settings), ratios, steps_away
 
 
 def tune(recognizer: Recognizer, search: BeamSearch, dev_manifest: Path, beam: int | None = None) -> Tuning:

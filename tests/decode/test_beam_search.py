@@ -168,6 +168,11 @@ def test_a_language_model_that_would_strip_a_models_punctuation_is_refused(tmp_p
         Recognizer(model).beam_search(tiny_lm(tmp_path, "words"))
 
 
+def test_tuning_keeps_the_defaults_where_dev_cannot_tell_settings_apart():
+    same = score(["क ख"], ["क ख"])
+    assert explore(lambda _: same, score(["क ख"], ["क"]), SearchSettings()).best == SearchSettings()
+
+
 def test_tuning_will_not_buy_words_with_characters():
     said = ["कखगम कखगम कखगम कखगम"]
     greedy = score(said, ["कखग कखग कखग कखग"])
