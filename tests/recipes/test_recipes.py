@@ -93,7 +93,7 @@ def change_config(work):
         (change_corpus, ["--stage", 3], "--stage 0 first"),
         (change_pretrained, ["--stage", 3], "--stage 2 first"),
         (change_config, ["--stage", 3], "differs from this one in: epochs"),
-        (change_test_audio, ["--stage", 6], "--stage 5 first"),
+        (change_test_audio, ["--stage", 6], "--stage 4 first"),
         (kill_tuning, ["--stage", 5], "Stage 4 did not finish"),
         (change_tuning, ["--stage", 6], "--stage 5 first"),
         (change_config, ["--stage", 5], "--stage 3 first"),
