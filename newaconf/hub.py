@@ -55,5 +55,8 @@ def download(hub_id: str, patterns: Sequence[str], kind: Literal["model", "datas
         cure = f"it has no revision '{revision}'. See {page}"
     except Exception as error:  # The client passes on its HTTP library's errors, which change by release.
         reason = str(error).strip().partition("\n")[0].rstrip(".")
-        cure = f"{reason}. Check the connection, or download it from {page} and give its folder instead"
+        cure = (
+            f"{reason}. Check the connection, and run `hf auth login` if it is gated; "
+            f"or download it from {page} and give its folder instead"
+        )
     raise UserError(f"Cannot fetch {hub_id}: {cure}.")
