@@ -19,3 +19,8 @@ def first_few(items: Sequence[str], limit: int = 5) -> str:
     """The start of a list that may be too long for a message."""
     shown = ", ".join(items[:limit])
     return shown if len(items) <= limit else f"{shown} and {len(items) - limit} more"
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, short enough to stand inside a message."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__

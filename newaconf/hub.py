@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
-from newaconf.errors import UserError
+from newaconf.errors import UserError, first_line
 
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(@[\w./-]+)?", re.ASCII)
 _FILE_SUFFIXES = {".ckpt", ".csv", ".json", ".jsonl", ".nemo", ".parquet", ".tsv"}
@@ -54,7 +54,7 @@ def download(hub_id: str, patterns: Sequence[str], kind: Literal["model", "datas
     except RevisionNotFoundError:
         cure = f"it has no revision '{revision}'. See {page}"
     except Exception as error:  # The client passes on its HTTP library's errors, which change by release.
-        reason = str(error).strip().partition("\n")[0].rstrip(".")
+        reason = first_line(error).rstrip(".")
         cure = (
             f"{reason}. Check the connection, and run `hf auth login` if it is gated; "
             f"or download it from {page} and give its folder instead"

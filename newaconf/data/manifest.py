@@ -82,6 +82,14 @@ def read_manifest(path: Path, *, require_text: bool = True) -> list[Utterance]:
     return utterances
 
 
+def read_transcribed(path: Path, purpose: str) -> list[Utterance]:
+    """A manifest in which something is said. `purpose` ends the message if nothing is."""
+    utterances = read_manifest(path)
+    if not any(utterance.text.strip() for utterance in utterances):
+        raise UserError(f"{path} has no transcripts to {purpose}.")
+    return utterances
+
+
 def read_sentences(path: Path) -> list[str]:
     """The transcripts of a manifest, or the lines of a text file."""
     if is_manifest(path):

@@ -5,6 +5,8 @@ from collections.abc import Callable
 
 import torch
 
+from newaconf.errors import first_line
+
 logger = logging.getLogger(__name__)
 
 Step = Callable[[], None]
@@ -21,7 +23,7 @@ def repeat(step: Step, times: int, device: torch.device) -> None:
             step = _capture(step, device)
         except RuntimeError as error:  # A capture records kernels and runs none, so the state is as it was.
             _cannot_capture.add(device)
-            reason = str(error).strip().partition("\n")[0]
+            reason = first_line(error)
             logger.warning("CUDA graph capture failed, so the search runs more slowly without it: %s", reason)
     for _ in range(times - 1):
         step()

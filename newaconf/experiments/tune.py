@@ -6,7 +6,7 @@ from itertools import product
 from pathlib import Path
 
 from newaconf.audio.read import AudioError
-from newaconf.data.manifest import read_manifest
+from newaconf.data.manifest import read_transcribed
 from newaconf.decode.beam_search import BeamSearch, Prepared
 from newaconf.decode.greedy import decode_greedily
 from newaconf.decode.search_settings import SearchSettings
@@ -53,8 +53,7 @@ class Tuning:
 
 def tune(recognizer: Recognizer, search: BeamSearch, dev_manifest: Path, beam: int | None = None) -> Tuning:
     """Encode the dev clips once, and search them again for each setting."""
-    dev = read_manifest(dev_manifest)
-    require(any(each.text.strip() for each in dev), f"{dev_manifest} has no transcripts to score against.")
+    dev = read_transcribed(dev_manifest, "score against")
 
     def keep(encoded: Encoded) -> list[tuple[Transcript, Prepared]]:
         return list(

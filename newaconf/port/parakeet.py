@@ -38,12 +38,13 @@ def is_parakeet(folder: Path) -> bool:
 def port_parakeet(folder: Path) -> Model:
     tensors = used_tensors(read_weights(folder / WEIGHTS_FILE))
     try:
+        stored = read_json(folder / CONFIG_FILE)
         values = {
             "frontend": _frontend(Section({"frontend": read_json(folder / _FRONTEND_FILE)}, "frontend")),
-            "encoder": _encoder(Section(read_json(folder / CONFIG_FILE), "encoder_config")),
+            "encoder": _encoder(Section(stored, "encoder_config")),
         }
         ids = read_json(folder / _PIECES_FILE)["model"]["vocab"]
-        pieces = sorted(ids, key=ids.get)[: read_json(folder / CONFIG_FILE)["pad_token_id"]]
+        pieces = sorted(ids, key=ids.get)[: stored["pad_token_id"]]
         tokenizer = Tokenizer.from_pieces(pieces, "bpe")
     except (UserError, KeyError, TypeError, AttributeError, ZeroDivisionError) as error:
         raise UserError(f"Cannot port {folder}: {error}") from None

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from newaconf.data.manifest import fingerprint, read_manifest
+from newaconf.data.manifest import fingerprint, read_transcribed
 from newaconf.errors import UserError
 from newaconf.files import to_json_lines, write_atomically
 from newaconf.model.device import choose_device
@@ -50,13 +50,8 @@ def train(
     folder, chosen_device = RunFolder(Path(out)), choose_device(device)
     if init is not None and Path(init).resolve() in (folder.model.resolve(), folder.best.resolve()):
         raise UserError(f"Training in {out} would replace {init}, which it starts from. Use another folder.")
-    train_set, dev_set = read_manifest(Path(train_manifest)), read_manifest(Path(dev_manifest))
-    require(
-        any(each.text.strip() for each in train_set), f"{train_manifest} has no transcripts to learn from."
-    )
-    require(
-        any(each.text.strip() for each in dev_set), f"{dev_manifest} has no transcripts to score against."
-    )
+    train_set = read_transcribed(Path(train_manifest), "learn from")
+    dev_set = read_transcribed(Path(dev_manifest), "score against")
 
     pretrained = None if init is None else open_model(init, language=language)
     texts = [utterance.text for utterance in train_set]

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from newaconf.errors import UserError
+from newaconf.errors import UserError, first_line
 from newaconf.model.transducer import Transducer
 
 # The most values in one piece of the joint, or in one call of rnnt_loss, which fails at 2**31.
@@ -26,7 +26,7 @@ def import_rnnt_loss() -> Callable[..., Tensor]:
         from torchaudio.functional import rnnt_loss
     except (ImportError, OSError, RuntimeError) as error:
         raise UserError(
-            f"Training an RNN-T needs torchaudio, which did not load ({str(error).strip().splitlines()[0]}). "
+            f"Training an RNN-T needs torchaudio, which did not load ({first_line(error)}). "
             "Install the build that matches your torch; beside a CPU-only torch, that is "
             "`pip install --force-reinstall --no-deps torchaudio --index-url https://download.pytorch.org/whl/cpu`."
             " Or train with --head ctc."

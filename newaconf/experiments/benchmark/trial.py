@@ -8,7 +8,7 @@ from typing import Any
 
 from newaconf import load
 from newaconf.decode.transcript import Transcript
-from newaconf.errors import UserError
+from newaconf.errors import UserError, first_line
 from newaconf.experiments.benchmark.system import System
 from newaconf.experiments.benchmark.view import View, compact_json_lines
 from newaconf.files import file_sha256
@@ -46,8 +46,7 @@ def run_trial(system: System, view: View, device: str | None, batch_size: int) -
             runs.append(_run(system, view, device, batch_size))
         except (UserError, OSError, RuntimeError, MemoryError) as error:
             # No second try in smaller batches or on another device: that would be another system.
-            reason = str(error).partition("\n")[0] or type(error).__name__
-            return Trial(system, runs, f"Run {number} stopped: {reason}")
+            return Trial(system, runs, f"Run {number} stopped: {first_line(error)}")
         if fault := _failed_clips(runs[-1], view):
             return Trial(system, runs, fault)
     return Trial(system, runs, _disagreement(runs[0], runs[1], view))
