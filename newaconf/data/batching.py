@@ -1,6 +1,5 @@
 """Batches of clips of similar length, so that little of each is padding."""
 
-import math
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -15,24 +14,33 @@ def sorted_batches(seconds: Sequence[float], max_seconds: float, max_clips: int 
 
 
 def shuffled_batches(
-    seconds: Sequence[float], max_seconds: float, max_clips: int | None, random: np.random.Generator
+    seconds: Sequence[float],
+    max_seconds: float,
+    max_clips: int | None,
+    random: np.random.Generator,
+    parts: int = 1,
 ) -> list[list[int]]:
-    """Like `sorted_batches`, for one epoch of training: in random order, and different each time."""
+    """Like `sorted_batches`, for one epoch of training: in random order, and different each time.
+
+    A batch can be dealt out in `parts`, of which none is empty and each keeps to the limits.
+    """
     blurred = np.asarray(seconds) * random.uniform(1 - _LENGTH_BLUR, 1 + _LENGTH_BLUR, len(seconds))
-    batches = _fill(np.argsort(blurred, kind="stable").tolist(), seconds, max_seconds, max_clips)
+    batches = _fill(np.argsort(blurred, kind="stable").tolist(), seconds, max_seconds, max_clips, parts)
+    if len(batches[-1]) < parts:  # Too few to go round, so some parts of the batch before get one more.
+        batches[-2:] = [[*batches[-2], *batches[-1]]]
     random.shuffle(batches)
     return batches
 
 
 def _fill(
-    order: Iterable[int], seconds: Sequence[float], max_seconds: float, max_clips: int | None
+    order: Iterable[int], seconds: Sequence[float], max_seconds: float, max_clips: int | None, parts: int = 1
 ) -> list[list[int]]:
-    batches: list[list[int]] = []
-    longest = math.inf
+    batches: list[list[int]] = [[]]
+    longest = 0.0
     for index in order:
-        longest = max(longest, seconds[index])
-        if not batches or len(batches[-1]) == max_clips or longest * (len(batches[-1]) + 1) > max_seconds:
+        longest, clips = max(longest, seconds[index]), len(batches[-1]) // parts
+        if clips and (clips == max_clips or longest * (clips + 1) > max_seconds):
             batches.append([])
             longest = seconds[index]
         batches[-1].append(index)
-    return batches
+    return [batch for batch in batches if batch]

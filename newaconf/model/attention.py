@@ -24,11 +24,9 @@ def _by_key(by_distance: Tensor) -> Tensor:
     so rows that are one shorter line the keys up.
     """
     frames = by_distance.shape[-2]
-    row = 2 * frames - 1
-    return (
-        by_distance.flatten(-2)
-        .narrow(-1, frames - 1, frames * row)
-        .unflatten(-1, (frames, row))[..., :frames]
+    # One view, where a chain of them would fill and copy a whole gradient at each link.
+    return by_distance.as_strided(
+        (*by_distance.shape[:-1], frames), (*by_distance.stride()[:-2], 2 * frames - 1, 1), frames - 1
     )
 
 
@@ -50,19 +48,22 @@ class RelativeAttention(nn.Module):
         """x is [batch, frames, width], positions [2 * frames, width] and padding [batch, frames]."""
         x = self.norm(x)
         query, key, value = (self._split_heads(project(x)) for project in (self.query, self.key, self.value))
-        positions = self._split_heads(self.position(positions))
-
         scale = query.shape[-1] ** -0.5
-        by_position = _by_key(((query + self.position_bias[:, None]) * scale) @ positions.mT)
-        bias = by_position + torch.where(padding, -math.inf, 0.0).to(by_position.dtype)[:, None, None]
-        query = query + self.content_bias[:, None]
+        # With the heads first, all clips share one product with the positions.
+        asking = ((query + self.position_bias[:, None, None]) * scale).flatten(1, 2)
+        by_distance = asking @ self._split_heads(self.position(positions)).mT
+        by_position = _by_key(by_distance.unflatten(1, x.shape[:2]))
+        hidden = torch.where(padding, -math.inf, 0.0).to(by_position.dtype)[:, None]
+
+        query = query + self.content_bias[:, None, None]
         if self.training and x.is_cpu:  # No fused CPU kernel has dropout, or a gradient for the bias.
-            attended = self.dropout(((query * scale) @ key.mT + bias).softmax(-1)) @ value
+            scores = ((query * scale) @ key.mT).add_(by_position).add_(hidden)
+            attended = self.dropout(scores.softmax(-1)) @ value
         else:
             dropout = self.dropout.p if self.training else 0.0
-            attended = functional.scaled_dot_product_attention(query, key, value, bias, dropout)
-        return self.output(attended.transpose(1, 2).flatten(2))
+            attended = functional.scaled_dot_product_attention(query, key, value, by_position + hidden, dropout)
+        return self.output(attended.movedim(0, -2).flatten(-2))
 
     def _split_heads(self, x: Tensor) -> Tensor:
-        """[..., frames, width] to [..., heads, frames, width / heads]."""
-        return x.unflatten(-1, (self.heads, -1)).transpose(-3, -2)
+        """[..., width] to [heads, ..., width / heads]."""
+        return x.unflatten(-1, (self.heads, -1)).movedim(-2, 0)

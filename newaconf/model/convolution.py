@@ -1,5 +1,7 @@
 """The convolutional parts of the Conformer. None lets padding reach a real frame."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -32,17 +34,19 @@ class Subsampler(nn.Module):
 
     def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         """[batch, frames, mels] to [batch, frames / factor, width], and the new lengths [batch]."""
-        x = features[:, None]
+        # As zeros, the padding is what a convolution would add to a clip alone.
+        x = features.masked_fill(padding_mask(lengths, features.shape[1])[..., None], 0)
+        x = x[..., None].permute(0, 3, 1, 2)
         for stage in self.stages:
-            # As zeros, the padding is what the convolution would add to a clip alone.
-            x = torch.where(padding_mask(lengths, x.shape[2])[:, None, :, None], 0, x)
-            x = stage(x.to(memory_format=torch.channels_last)).relu_()
-            lengths = (lengths + 1) // 2
+            x, lengths = stage(x), (lengths + 1) // 2
+            with torch.no_grad():  # The ReLU then stops its gradient, with no further pass over these.
+                x.masked_fill_(padding_mask(lengths, x.shape[2])[:, None, :, None], 0)
+            x = x.relu_()
         return self.output(x.transpose(1, 2).flatten(2)), lengths
 
 
 class MaskedBatchNorm(nn.Module):
-    """Batch normalisation whose statistics count only real frames."""
+    """Batch normalisation whose statistics count only real frames, in all the processes of a run."""
 
     MOMENTUM = 0.1
     EPSILON = 1e-5
@@ -56,6 +60,7 @@ class MaskedBatchNorm(nn.Module):
         self.bias = nn.Parameter(torch.zeros(width))
         self.register_buffer("running_mean", torch.zeros(width))
         self.register_buffer("running_var", torch.ones(width))
+        self.sum_over_processes: Callable[[Tensor], Tensor] = torch.clone
 
     def forward(self, x: Tensor, padding: Tensor) -> Tensor:
         """x is [batch, frames, width] and padding [batch, frames]. The result is float32."""
@@ -64,10 +69,11 @@ class MaskedBatchNorm(nn.Module):
             scale = self.weight * (self.running_var + self.EPSILON).rsqrt()
             return torch.addcmul(self.bias - self.running_mean * scale, x, scale)
         real = (~padding[..., None]).float()
-        count = real.sum()
-        mean = (x * real).sum((0, 1)) / count
+        sums = self.sum_over_processes(torch.cat([(x * real).sum((0, 1)), real.sum((0, 1))]))
+        count = sums[-1].detach()
+        mean = sums[:-1] / count
         centred = (x - mean) * real
-        variance = centred.square().sum((0, 1)) / count
+        variance = self.sum_over_processes(centred.square().sum((0, 1))) / count
         with torch.no_grad():
             self.running_mean.lerp_(mean, self.MOMENTUM)
             self.running_var.lerp_(variance * count / (count - 1).clamp(min=1), self.MOMENTUM)

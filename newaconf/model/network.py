@@ -11,7 +11,7 @@ from newaconf.errors import UserError, first_few
 from newaconf.model.config import ModelConfig
 from newaconf.model.conformer import Conformer, Encoded
 from newaconf.model.danda import DandaHead
-from newaconf.model.frontend import LogMel
+from newaconf.model.frontend import Count, LogMel
 from newaconf.model.transducer import Transducer
 from newaconf.text.tokenizer import Tokenizer
 
@@ -63,6 +63,10 @@ class Model(nn.Module):
     def device(self) -> torch.device:
         return self.frontend.window.device
 
+    @property
+    def sample_rate(self) -> int:
+        return self.config.frontend.sample_rate
+
     def parameter_count(self) -> int:
         return sum(parameter.numel() for parameter in self.parameters())
 
@@ -73,7 +77,7 @@ class Model(nn.Module):
             digest.update(tensor.numpy(force=True).tobytes())
         return digest.hexdigest()
 
-    def frame_count(self, samples: int) -> int:
+    def frame_count(self, samples: Count) -> Count:
         """The number of frames that the encoder gives for a clip."""
         return self.encoder.subsampler.frame_count(self.frontend.frame_count(samples))
 

@@ -1,11 +1,12 @@
 """The settings of a training run: defaults, then a preset or YAML file, then `--set`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from newaconf import settings
+from newaconf.audio.augment import AugmentationConfig
 from newaconf.errors import UserError
 from newaconf.files import read_text
 from newaconf.model.config import EncoderConfig, FrontendConfig, TransducerConfig
@@ -13,6 +14,8 @@ from newaconf.model.spec_augment import SpecAugmentConfig
 from newaconf.recognizer import MAX_CLIP_SECONDS
 from newaconf.settings import require, require_at_least
 from newaconf.text.normalise import TextConfig
+
+Part = TypeVar("Part")
 
 _PRESET_FOLDER = Path(__file__).parent / "presets"
 _SHAPE_SECTIONS = ("frontend", "encoder")
@@ -23,12 +26,17 @@ class OptimiserConfig:
     """`muon` steps the encoder layers' matrices with Muon, and the rest with AdamW.
 
     Unset, `learning_rate` falls with the encoder's width and `warmup_steps` is a tenth of the run.
+    Each layer learns at `layer_decay` times the rate of the one above it. For the first `head_warmup`
+    of the run, only the heads learn.
     """
 
     name: Literal["adamw", "muon"] = "adamw"
     learning_rate: float | None = None
     final_learning_rate: float = 1e-6
     warmup_steps: int | None = None
+    decay: Literal["cosine", "linear"] = "cosine"
+    layer_decay: float = 1.0
+    head_warmup: float = 0.0
     beta1: float = 0.9
     beta2: float = 0.98
     weight_decay: float = 1e-3
@@ -38,6 +46,34 @@ class OptimiserConfig:
         require_at_least(0, self, "learning_rate", "final_learning_rate", "warmup_steps", "weight_decay")
         require(0 <= self.beta1 < 1 and 0 <= self.beta2 < 1, "'beta1' and 'beta2' must be from 0 to under 1.")
         require(self.max_gradient_norm > 0, "'max_gradient_norm' must be above 0.")
+        require(0 < self.layer_decay <= 1, "'layer_decay' must be above 0 and at most 1.")
+        require(0 <= self.head_warmup < 1, "'head_warmup' must be from 0 to under 1.")
+
+
+@dataclass(frozen=True)
+class FreezeConfig:
+    """With `encoder`, only the heads learn, and whatever is excepted."""
+
+    encoder: bool = False
+    except_top_layers: int = 0
+    except_subsampler: bool = False
+
+    def __post_init__(self) -> None:
+        require_at_least(0, self, "except_top_layers")
+        require(
+            self.encoder or not (self.except_top_layers or self.except_subsampler),
+            "Nothing is frozen, so nothing can be excepted. Set 'freeze.encoder' to true.",
+        )
+
+    def parts(self, stem: Sequence[Part], layers: Sequence[Part]) -> list[Part]:
+        """Those of an encoder's parts that are frozen."""
+        if not self.encoder:
+            return []
+        require(
+            self.except_top_layers <= len(layers),
+            f"'freeze.except_top_layers' is {self.except_top_layers}, and the encoder has {len(layers)}.",
+        )
+        return [*(() if self.except_subsampler else stem), *layers[: len(layers) - self.except_top_layers]]
 
 
 @dataclass(frozen=True)
@@ -60,8 +96,13 @@ class TrainConfig:
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     dropout: float = 0.1
     intermediate_ctc_weight: float = 0.0
+    consistency_weight: float = 0.0
     keep_tokenizer: bool = False
+    whisper_seconds: int | None = None
+    best_by: Literal["cer", "wer"] = "cer"
     seed: int = 0
+    freeze: FreezeConfig = FreezeConfig()
+    augmentation: AugmentationConfig = AugmentationConfig()
     optimiser: OptimiserConfig = OptimiserConfig()
     spec_augment: SpecAugmentConfig = SpecAugmentConfig()
     text: TextConfig = TextConfig()
@@ -70,7 +111,7 @@ class TrainConfig:
     transducer: TransducerConfig = TransducerConfig()
 
     def __post_init__(self) -> None:
-        require_at_least(1, self, "epochs", "batch_seconds", "batch_clips", "accumulate")
+        require_at_least(1, self, "epochs", "batch_seconds", "batch_clips", "accumulate", "whisper_seconds")
         require_at_least(0, self, "seed", "min_clip_seconds")
         require(
             self.min_clip_seconds < self.max_clip_seconds <= MAX_CLIP_SECONDS,
@@ -83,10 +124,11 @@ class TrainConfig:
             require(0 <= getattr(self, name) < 1, f"'{name}' must be from 0 to under 1.")
 
 
-def load_config(name: str = "default", assignments: Iterable[str] = (), *, fine_tuning: bool) -> TrainConfig:
+def load_config(name: str = "default", assignments: Iterable[str] = (), *, fine_tuning: bool, whisper: bool = False) -> TrainConfig:
     """`name` is a preset, or a YAML file to lay over the default. `assignments` are `section.key=value`."""
     presets = {path.stem: path for path in _PRESET_FOLDER.glob("*.yaml")}
-    preset = name if name in presets else None if fine_tuning else "scratch"
+    default = "whisper" if whisper else None if fine_tuning else "scratch"
+    preset = name if name in presets else default
     config = settings.build(TrainConfig, _read(presets[preset]) if preset else {}, preset)
 
     changes: dict[str, Any] = {}

@@ -3,23 +3,26 @@
 import logging
 import math
 import time
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Callable
 from statistics import fmean
 
 import torch
+from torch import Tensor
 
-from newaconf.decode.greedy import decode_greedily
+from newaconf.audio.augment import Augmenter
+from newaconf.audio.noise import Noise
 from newaconf.errors import UserError
-from newaconf.model.config import Head
-from newaconf.model.conformer import Encoded
+from newaconf.files import write_atomically
 from newaconf.model.device import describe_device
 from newaconf.model.folder import load_model, save_model
-from newaconf.model.network import Model
 from newaconf.progress import track
-from newaconf.recognizer import Recognizer
 from newaconf.scoring.rates import Scores, score
-from newaconf.train.config import TrainConfig
+from newaconf.train.curves import Metrics, plot_curves
 from newaconf.train.examples import Corpus
+from newaconf.train.feeder import Feeder, Step
+from newaconf.train.learner import Learner
+from newaconf.train.processes import Processes
 from newaconf.train.run_folder import Progress, RunFolder, Summary
 from newaconf.train.schedule import Schedule
 from newaconf.train.stepper import Stepper
@@ -27,29 +30,36 @@ from newaconf.train.stepper import Stepper
 logger = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_SAVES = 600
+_SECONDS_BETWEEN_PLOTS = 120
 _MAX_SKIPPED_STEPS_IN_A_ROW = 30
+_DEV_CLIPS_AT_ONCE = 512
 
 
 class Loop:
     """Steps, scores and saves a model, from wherever its folder says that the run had got to."""
 
-    def __init__(self, model: Model, corpus: Corpus, config: TrainConfig, folder: RunFolder) -> None:
-        self.model, self.corpus, self.folder = model, corpus, folder
-        seconds = [len(example.samples) / model.config.frontend.sample_rate for example in corpus.train]
-        self.schedule = Schedule(seconds, config, model.config.encoder.width)
-        model.set_dropout(config.dropout)
-        self.stepper = Stepper(model, config)
+    def __init__(
+        self, learner: Learner, corpus: Corpus, noise: Noise, folder: RunFolder, processes: Processes
+    ) -> None:
+        self.learner, self.corpus, self.folder, self.processes = learner, corpus, folder, processes
+        self.model, config = learner.model, learner.config
+        seconds = [example.seconds for example in corpus.train]
+        augmenter = Augmenter(config.augmentation, seconds, config.seed, noise, corpus.audio.sample_rate)
+        self.schedule = Schedule(augmenter.seconds, config, learner.encoder.width, processes.count)
+        self.feeder = Feeder(corpus, augmenter, learner, processes)
+        self.stepper = Stepper(learner, processes)
         self.progress = Progress()
+        self.unread_losses: list[Tensor] = []
         self.skipped_in_a_row = 0
-        self.saved_at = time.monotonic()
+        self.saved_at = self.plotted_at = time.monotonic()
         logger.info(
             "Training %s parameters on %d clips (%.2f h) for %d epochs (%d steps), on %s in %s.",
-            f"{model.parameter_count():,}",
-            len(seconds),
-            sum(seconds) / 3600,
+            f"{sum(weight.numel() for weight in learner.parameters() if weight.requires_grad):,}",
+            len(augmenter.seconds(0)),
+            sum(augmenter.seconds(0)) / 3600,
             self.schedule.epochs,
             self.schedule.total_steps,
-            describe_device(model.device),
+            self._hardware(),
             self.stepper.precision,
         )
         if folder.last.exists():
@@ -57,37 +67,51 @@ class Loop:
             self.stepper.load_state_dict(state)
             logger.info("Resuming at step %d.", self.progress.step)
 
-    def train_until(self, deadline: float) -> Summary:
+    def train_until(self, deadline: float, log: Callable[[Metrics], None]) -> Summary:
         """Train to the end, or to the first step that ends after `deadline` on the monotonic clock."""
         while len(self.progress.epochs) < self.schedule.epochs:
             epoch = len(self.progress.epochs)
             remaining = self.schedule.steps(epoch)[len(self.progress.losses) :]
-            for count, batches in enumerate(track(remaining, f"Epoch {epoch + 1}/{self.schedule.epochs}"), 1):
-                self._step(batches)
+            title = f"Epoch {epoch + 1}/{self.schedule.epochs}"
+            for count, step in enumerate(track(self.feeder.steps(remaining, epoch), title, len(remaining)), 1):
+                self._step(step)
+                late, unsaved = self.processes.first(lambda: self._look_at_clock(deadline))
                 if count == len(remaining):
-                    self._end_epoch()
-                elif time.monotonic() >= min(deadline, self.saved_at + _SECONDS_BETWEEN_SAVES):
+                    log(self._end_epoch())
+                elif late or unsaved:
                     self._save()
-                if self.saved_at >= deadline:
-                    return self._export()
-        return self._export()
+                if late:
+                    return self.processes.first(self._export)
+        return self.processes.first(self._export)
 
-    def _step(self, batches: list[list[int]]) -> None:
-        progress = self.progress
-        torch.manual_seed(self.schedule.seed(progress.step))
-        examples = [[self.corpus.train[index] for index in batch] for batch in batches]
-        loss = self.stepper.step(examples, self.schedule.learning_rate(progress.step))
-        progress.losses.append(loss)
-        progress.step += 1
-        self.skipped_in_a_row = self.skipped_in_a_row + 1 if loss is None else 0
-        if self.skipped_in_a_row >= min(_MAX_SKIPPED_STEPS_IN_A_ROW, self.schedule.total_steps):
-            raise UserError(
-                f"The loss or its gradient was not finite for {self.skipped_in_a_row} steps in a row. "
-                "Lower optimiser.learning_rate, or set precision=fp32. "
-                f"{self.folder.how_to_change_settings}"
-            )
+    def _look_at_clock(self, deadline: float) -> tuple[bool, bool]:
+        now = time.monotonic()
+        return now >= deadline, now >= self.saved_at + _SECONDS_BETWEEN_SAVES
 
-    def _end_epoch(self) -> None:
+    def _step(self, step: Step) -> None:
+        number, schedule = self.progress.step, self.schedule
+        torch.manual_seed(schedule.seed(number) + self.processes.rank)
+        loss = self.stepper.step(step, schedule.learning_rate(number), heads_only=schedule.heads_only(number))
+        self.unread_losses.append(loss)
+        self.progress.step += 1
+        if len(self.unread_losses) == _MAX_SKIPPED_STEPS_IN_A_ROW:
+            self._read_losses()
+
+    def _read_losses(self) -> None:
+        """This waits for the device, so it is done for many steps at once."""
+        for loss in map(float, self.unread_losses):
+            self.progress.losses.append(None if math.isnan(loss) else loss)
+            self.skipped_in_a_row = self.skipped_in_a_row + 1 if math.isnan(loss) else 0
+            if self.skipped_in_a_row >= min(_MAX_SKIPPED_STEPS_IN_A_ROW, self.schedule.total_steps):
+                raise UserError(
+                    f"The loss or its gradient was not finite for {self.skipped_in_a_row} steps in a row. "
+                    "Lower optimiser.learning_rate, or set precision=fp32. "
+                    f"{self.folder.how_to_change_settings}"
+                )
+        self.unread_losses = []
+
+    def _end_epoch(self) -> Metrics:
+        self._read_losses()
         progress, dev = self.progress, self._score_dev()
         losses = [loss for loss in progress.losses if loss is not None]
         metrics = {
@@ -103,11 +127,9 @@ class Loop:
         }
         progress.epochs.append(metrics)
         progress.losses = []
-        if progress.best is metrics:  # Before the state that names it as best.
-            self.model.config = replace(
-                self.model.config, default_head=min(dev, key=lambda head: dev[head].cer)
-            )
-            save_model(self.model, self.folder.best, overwrite=True)
+        if progress.best(self.learner.config.best_by) is metrics:  # Before the state that names it as best.
+            self.learner.prefer(min(dev, key=lambda head: dev[head].cer))
+            self.processes.first(lambda: save_model(self.model, self.folder.best, overwrite=True))
         self._save()
         logger.info(
             "Epoch %d/%d: loss %.2f, dev %s%s",
@@ -117,33 +139,44 @@ class Loop:
             "; ".join(f"{head} CER {scores.cer:.2f}, WER {scores.wer:.2f}" for head, scores in dev.items()),
             f", {metrics['skipped_steps']} non-finite steps skipped" if metrics["skipped_steps"] else "",
         )
+        return metrics
 
-    def _score_dev(self) -> dict[Head, Scores]:
-        recognizer, heads = Recognizer(self.model, self.model.device), self.model.config.heads
-
-        def decode(encoded: Encoded) -> list[list[str]]:
-            by_head = [decode_greedily(self.model, head, encoded) for head in heads]
-            return [[transcript.text for transcript in clip] for clip in zip(*by_head, strict=True)]
-
-        clips = self.corpus.dev_audio
-        readable = [clip for clip in clips if clip is not None]
-        results = iter(recognizer.map_encoded(readable, decode, recognizer.sample_rate))
-        heard = [None if clip is None else next(results) for clip in clips]
+    def _score_dev(self) -> dict[str, Scores]:
+        corpus, mine = self.corpus, self.processes.my_part(self.corpus.dev)
+        pairs = defaultdict(list)
+        for start in range(0, len(mine), _DEV_CLIPS_AT_ONCE):
+            some = mine[start : start + _DEV_CLIPS_AT_ONCE]
+            for head, heard in self.learner.transcribe([corpus.audio.read(each.clip) for each in some]).items():
+                pairs[head] += zip((each.text for each in some), heard, strict=True)
+        gathered, failed = self.processes.gather(pairs), [(text, "") for text in corpus.unheard]
         return {
-            head: score(
-                self.corpus.dev_texts, [texts[index] if isinstance(texts, list) else "" for texts in heard]
-            )
-            for index, head in enumerate(heads)
+            head: score(*zip(*failed, *(pair for part in gathered for pair in part[head]), strict=True))
+            for head in gathered[0]
         }
 
     def _save(self) -> None:
+        self._read_losses()
         now = time.monotonic()
         self.progress.seconds += now - self.saved_at
         self.saved_at = now
+        self.processes.first(self._write_state)
+
+    def _write_state(self) -> None:
         self.folder.save(self.progress, self.stepper.state_dict())
+        if self.saved_at >= self.plotted_at + _SECONDS_BETWEEN_PLOTS:
+            self._plot()
+
+    def _plot(self) -> None:
+        write_atomically(self.folder.curves, plot_curves(self.progress.epochs))
+        self.plotted_at = self.saved_at
+
+    def _hardware(self) -> str:
+        device, count = describe_device(self.processes.device), self.processes.count
+        return device if count == 1 else f"{count} × {device}"
 
     def _export(self) -> Summary:
-        best = self.progress.best
+        best = self.progress.best(self.learner.config.best_by)
+        self._plot()
         save_model(load_model(self.folder.best) if best else self.model, self.folder.model, overwrite=True)
         summary = Summary(
             finished=len(self.progress.epochs) == self.schedule.epochs,
@@ -152,7 +185,7 @@ class Loop:
             best_epoch=best["epoch"] if best else None,
             dev_cer=best["dev_cer"] if best else None,
             minutes=round(self.progress.seconds / 60, 2),
-            device=describe_device(self.model.device),
+            device=self._hardware(),
             parameters=self.model.parameter_count(),
             skipped_clips=len(self.corpus.skipped),
         )

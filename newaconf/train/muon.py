@@ -3,8 +3,8 @@
 torch has one too, but it takes each matrix alone and in bfloat16, which most CPUs and a T4 only emulate.
 """
 
-from collections import defaultdict
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,29 +17,32 @@ _UPDATE_SIZE = 0.2
 
 
 class Muon(torch.optim.Optimizer):
-    def __init__(self, matrices: Iterable[Tensor], lr: float, weight_decay: float) -> None:
-        by_shape = defaultdict(list)
-        for matrix in matrices:
-            by_shape[matrix.shape].append(matrix)
-        groups = [{"params": alike} for alike in by_shape.values()]
+    """The matrices of a group share their shape. Like a fused optimiser, it does nothing if `found_inf` is 1."""
+
+    found_inf = torch.tensor(0.0)
+
+    def __init__(self, groups: Iterable[dict[str, Any]], lr: float, weight_decay: float) -> None:
         super().__init__(groups, {"lr": lr, "weight_decay": weight_decay})
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
+        taken = 1 - self.found_inf
         for group in self.param_groups:
-            matrices, rate = group["params"], group["lr"]
-            updates = _orthogonalise(torch.stack([self._look_ahead(matrix) for matrix in matrices]))
-            for matrix, update in zip(matrices, updates, strict=True):
-                matrix.mul_(1 - rate * group["weight_decay"])
-                matrix.sub_(update, alpha=rate * _UPDATE_SIZE * max(matrix.shape) ** 0.5)
+            matrices, rate = group["params"], group["lr"] * taken
+            momenta = [self._momentum(matrix) for matrix in matrices]
+            gradients = torch.stack([matrix.grad for matrix in matrices]).nan_to_num_(0, 0, 0)
+            advanced = torch.stack(momenta).lerp_(gradients, (1 - _MOMENTUM) * taken)
+            nesterov = gradients.lerp_(advanced, _MOMENTUM).mul_(taken)
+            updates = _orthogonalise(nesterov) * (_UPDATE_SIZE * max(matrices[0].shape) ** 0.5)
+            updates = updates.add_(torch.stack(matrices), alpha=group["weight_decay"]).mul_(rate)
+            torch._foreach_copy_(momenta, advanced.unbind())
+            torch._foreach_sub_(matrices, updates.contiguous().unbind())
 
-    def _look_ahead(self, matrix: Tensor) -> Tensor:
-        """Advance the matrix's momentum, and return Nesterov's direction."""
-        assert matrix.grad is not None
+    def _momentum(self, matrix: Tensor) -> Tensor:
         state = self.state[matrix]
         if not state:
             state["momentum"] = torch.zeros_like(matrix)
-        return matrix.grad.lerp(state["momentum"].lerp_(matrix.grad, 1 - _MOMENTUM), _MOMENTUM)
+        return state["momentum"]
 
 
 def _orthogonalise(matrices: Tensor) -> Tensor:

@@ -1,9 +1,10 @@
 """The folder of a training run: what it was begun with, how far it is, and its models."""
 
+import logging
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, is_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,24 @@ from newaconf.files import (
 from newaconf.model.folder import CONFIG_FILE, TOKENIZER_FILE, WEIGHTS_FILE
 from newaconf.train.config import TrainConfig
 
+logger = logging.getLogger(__name__)
+
 FORMAT_VERSION = 1
+# The first runs did not record their defaults. With --init they were TrainConfig's, and without it these.
+_FIRST_SCRATCH_DEFAULTS = {
+    "intermediate_ctc_weight": 0.3,
+    "optimiser": {"name": "muon", "learning_rate": 3e-3, "weight_decay": 1e-2},
+    "encoder": {"layers": 6, "width": 96, "kernel_size": 15, "subsampling_channels": 32, "scale_input": False},
+}
+
+
+@dataclass(frozen=True)
+class _Identity:
+    """What a run was begun with. `defaults` are the settings that it would have had with none given."""
+
+    settings: TrainConfig
+    defaults: TrainConfig
+    inputs: dict[str, Any]
 
 
 @dataclass
@@ -35,10 +53,9 @@ class Progress:
     losses: list[float | None] = field(default_factory=list)
     epochs: list[dict[str, Any]] = field(default_factory=list)
 
-    @property
-    def best(self) -> dict[str, Any] | None:
-        """The metrics of the epoch with the lowest dev CER. Of equals, the one that trained longest."""
-        return min(reversed(self.epochs), key=lambda metrics: metrics["dev_cer"], default=None)
+    def best(self, rate: str) -> dict[str, Any] | None:
+        """The metrics of the epoch with the lowest dev `rate`. Of equals, the one that trained longest."""
+        return min(reversed(self.epochs), key=lambda metrics: metrics[f"dev_{rate}"], default=None)
 
 
 @dataclass(frozen=True)
@@ -63,6 +80,7 @@ class RunFolder:
         self.best = path / "checkpoints" / "best"
         self.last = path / "checkpoints" / "last.pt"
         self.metrics = path / "metrics.jsonl"
+        self.curves = path / "curves.png"
         self.skipped = path / "unused.jsonl"
         self._identity = path / "run.json"
         self._summary = path / "summary.json"
@@ -77,6 +95,21 @@ class RunFolder:
         with lock:
             remove_partial_files(self.last.parent)
             yield
+
+    def settings_to_resume(
+        self, config: TrainConfig, defaults: TrainConfig, inputs: Mapping[str, Any]
+    ) -> TrainConfig:
+        """The settings that the run here began with, if only the defaults have changed since. Else `config`."""
+        if not self._identity.is_file():
+            return config
+        begun = self._read_identity()
+        same_inputs = all(begun.inputs.get(name) == value for name, value in inputs.items())
+        before, old, now, new = map(_flatten, (begun.settings, begun.defaults, config, defaults))
+        changed = [name for name in now if now[name] != before[name]]
+        if same_inputs and changed and all((before[name], now[name]) == (old[name], new[name]) for name in changed):
+            logger.info("This run keeps the defaults that it began with, for: %s.", ", ".join(changed))
+            return begun.settings
+        return config
 
     def holds_this_run(self, config: TrainConfig, inputs: Mapping[str, Any], *, overwrite: bool) -> bool:
         """Whether its work was begun with these settings and inputs. Other work needs `overwrite`."""
@@ -110,17 +143,17 @@ class RunFolder:
             else ""
         )
 
-    def begin(self, config: TrainConfig, inputs: Mapping[str, Any]) -> None:
+    def begin(self, config: TrainConfig, defaults: TrainConfig, inputs: Mapping[str, Any]) -> None:
         """Clear an earlier run away. Files that a run does not write are left alone."""
-        for path in (self._identity, self._summary, self.last, self.metrics):
+        for path in (self._identity, self._summary, self.last, self.metrics, self.curves):
             path.unlink(missing_ok=True)
-        for name in (CONFIG_FILE, WEIGHTS_FILE, TOKENIZER_FILE):
+        for name in (CONFIG_FILE, WEIGHTS_FILE, TOKENIZER_FILE, *(path.name for path in self.best.glob("*"))):
             (self.model / name).unlink(missing_ok=True)
         with suppress(OSError):
             self.model.rmdir()
         shutil.rmtree(self.best, ignore_errors=True)
-        identity = {"format_version": FORMAT_VERSION, "settings": settings.as_dict(config), "inputs": inputs}
-        write_atomically(self._identity, to_json(identity))
+        identity = asdict(_Identity(config, defaults, dict(inputs)))
+        write_atomically(self._identity, to_json({"format_version": FORMAT_VERSION, **identity}))
 
     def save(self, progress: Progress, state: Mapping[str, Any]) -> None:
         with replacing(self.last) as partial, partial.open("wb") as stream:
@@ -146,20 +179,27 @@ class RunFolder:
     def write_summary(self, summary: Summary) -> None:
         write_atomically(self._summary, to_json(asdict(summary)))
 
-    def _differences(self, config: TrainConfig, inputs: Mapping[str, Any]) -> list[str]:
+    def _read_identity(self) -> _Identity:
         stored = read_json(self._identity)
         if stored.get("format_version") != FORMAT_VERSION:
             raise UserError(f"{self._identity} was not written by this release or an earlier one.")
-        # Rebuilt, so that a setting added since the run began takes its default.
-        begun_with = settings.build(TrainConfig, stored["settings"], self._identity)
-        before = _flatten(settings.as_dict(begun_with)) | stored["inputs"]
-        now = _flatten(settings.as_dict(config)) | dict(inputs)
+        inputs = {"number of processes": 1} | stored["inputs"]
+        defaults = stored.get("defaults", {} if inputs["pretrained model"] else _FIRST_SCRATCH_DEFAULTS)
+        # Rebuilt, so that a setting added since the run began takes the value that leaves it switched off.
+        begun_with, by_default = (
+            settings.build(TrainConfig, values, self._identity) for values in (stored["settings"], defaults)
+        )
+        return _Identity(begun_with, by_default, inputs)
+
+    def _differences(self, config: TrainConfig, inputs: Mapping[str, Any]) -> list[str]:
+        begun = self._read_identity()
+        before, now = _flatten(begun.settings) | begun.inputs, _flatten(config) | dict(inputs)
         changed = [name for name, value in now.items() if before.get(name) != value]
         return [name if name in inputs else f"{name} (it was {before.get(name)})" for name in changed]
 
 
-def _flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+def _flatten(section: Any, prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
-    for key, value in values.items():
-        flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    for key, value in vars(section).items():
+        flat |= _flatten(value, f"{prefix}{key}.") if is_dataclass(value) else {prefix + key: value}
     return flat

@@ -1,7 +1,7 @@
 """Which clips each step sees, and at what learning rate."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -16,10 +16,15 @@ _LEARNING_RATE_TIMES_WIDTH = 0.1
 
 
 class Schedule:
-    """A function of the settings and the clips' lengths alone, so that a run can resume at any step."""
+    """A function of the settings and the clips' lengths alone, so that a run can resume at any step.
 
-    def __init__(self, seconds: Sequence[float], config: TrainConfig, width: int) -> None:
-        self._seconds, self._config = seconds, config
+    `seconds` gives those lengths for an epoch. Each batch is as large as those of all `processes` together.
+    """
+
+    def __init__(
+        self, seconds: Callable[[int], Sequence[float]], config: TrainConfig, width: int, processes: int = 1
+    ) -> None:
+        self._seconds, self._config, self._processes = seconds, config, processes
         wanted_epochs = math.ceil(_TARGET_STEPS / len(self.steps(0)))
         self.epochs = config.epochs or min(max(wanted_epochs, _FEWEST_EPOCHS), _MOST_EPOCHS)
         self.total_steps = sum(len(self.steps(epoch)) for epoch in range(self.epochs))
@@ -31,18 +36,25 @@ class Schedule:
         """The steps of an epoch. Each is a list of batches, and each batch a list of clips."""
         config = self._config
         random = np.random.default_rng([config.seed, epoch])
-        batches = shuffled_batches(self._seconds, config.batch_seconds, config.batch_clips, random)
+        batches = shuffled_batches(
+            self._seconds(epoch), config.batch_seconds, config.batch_clips, random, self._processes
+        )
         return [
             batches[start : start + config.accumulate] for start in range(0, len(batches), config.accumulate)
         ]
 
     def learning_rate(self, step: int) -> float:
-        """A straight rise to the peak, then half a cosine down. Steps count from zero."""
+        """A straight rise to the peak, then a straight line or half a cosine down. Steps count from zero."""
         if step < self.warmup_steps:
             return self.peak_rate * (step + 1) / self.warmup_steps
-        final = min(self._config.optimiser.final_learning_rate, self.peak_rate)
+        optimiser = self._config.optimiser
+        final = min(optimiser.final_learning_rate, self.peak_rate)
         done = (step - self.warmup_steps) / max(self.total_steps - self.warmup_steps, 1)
-        return final + (self.peak_rate - final) * (1 + math.cos(math.pi * done)) / 2
+        left = 1 - done if optimiser.decay == "linear" else (1 + math.cos(math.pi * done)) / 2
+        return final + (self.peak_rate - final) * left
+
+    def heads_only(self, step: int) -> bool:
+        return step < self._config.optimiser.head_warmup * self.total_steps
 
     def seed(self, step: int) -> int:
         """The seed of a step's dropout and masks."""

@@ -10,12 +10,28 @@ import torch
 from newaconf.errors import first_few
 from newaconf.model.config import ModelConfig
 from newaconf.model.network import Model
+from newaconf.model.whisper import Whisper
+from newaconf.settings import require
+from newaconf.train.conformer_learner import ConformerLearner
+from newaconf.train.learner import Learner
+from newaconf.train.whisper_learner import WhisperLearner
 from newaconf.text.normalise import normalise
 from newaconf.text.tokenizer import Tokenizer, train_tokenizer, warn_of_foreign_characters
 from newaconf.train.config import TrainConfig
 from newaconf.train.transfer import transfer
 
 logger = logging.getLogger(__name__)
+
+
+def starting_learner(
+    texts: Sequence[str], config: TrainConfig, pretrained: Model | Whisper | None, tokenizer_path: Path | None
+) -> Learner:
+    if isinstance(pretrained, Whisper):
+        require(tokenizer_path is None, "A Whisper keeps its own tokenizer. Leave --tokenizer out.")
+        return WhisperLearner(pretrained, config)
+    require(config.whisper_seconds is None, "'whisper_seconds' needs a Whisper as --init. Remove it.")
+    require(bool(pretrained) or not config.freeze.encoder, "A frozen encoder needs a trained one. Give --init.")
+    return ConformerLearner(starting_model(texts, config, pretrained, tokenizer_path), config)
 
 
 def starting_model(

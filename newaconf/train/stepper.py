@@ -1,16 +1,17 @@
-"""One step of the optimiser, which a non-finite batch cannot spoil."""
+"""One step of the optimiser, which a non-finite batch cannot spoil and which never waits for the device."""
 
-from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
-from newaconf.model.network import Model
-from newaconf.train.config import OptimiserConfig, TrainConfig
-from newaconf.train.examples import Example
-from newaconf.train.losses import batch_loss
-from newaconf.train.muon import Muon
+from newaconf.model.convolution import MaskedBatchNorm
+from newaconf.train.feeder import Step
+from newaconf.train.learner import Learner
+from newaconf.train.optimisers import Optimisers
+from newaconf.train.processes import Processes
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _FIRST_CUDA_GENERATION_WITH_BF16 = 8
@@ -28,71 +29,64 @@ def choose_precision(setting: str, device: torch.device) -> str:
 
 
 class Stepper:
-    def __init__(self, model: Model, config: TrainConfig) -> None:
-        self.model, self.config = model, config
-        self.precision = choose_precision(config.precision, model.device)
-        self.optimisers = _optimisers(model, config.optimiser)
+    def __init__(self, learner: Learner, processes: Processes) -> None:
+        self.learner, self.processes = learner, processes
+        self.precision = choose_precision(learner.config.precision, processes.device)
+        self.optimisers = Optimisers(learner)
         self.scaler = torch.amp.GradScaler(
-            model.device.type, init_scale=2.0**10, enabled=self.precision == "fp16"
+            processes.device.type, init_scale=2.0**10, enabled=self.precision == "fp16"
         )
+        self._norms = [module for module in learner.modules() if isinstance(module, MaskedBatchNorm)]
+        self._shared = None
+        if processes.count > 1:
+            for norm in self._norms:
+                norm.sum_over_processes = processes.sum
+            self._shared = DistributedDataParallel(learner, broadcast_buffers=False)
 
-    def step(self, batches: Sequence[Sequence[Example]], learning_rate: float) -> float | None:
-        """Learn from `batches` together, and return their mean loss for a clip.
+    def step(self, step: Step, learning_rate: float, *, heads_only: bool = False) -> Tensor:
+        """Learn from the batches together, and return their mean loss for a clip, on the device.
 
-        If the loss or a gradient is not finite, return None: the weights, the batch-norm statistics and
+        If the loss or a gradient is not finite, return NaN: the weights, the batch-norm statistics and
         the optimisers are then as they were.
         """
-        model = self.model.train()
-        statistics = [buffer.clone() for buffer in model.encoder.buffers()]
-        loss = self._accumulate_gradients(batches)
-        for optimiser in self.optimisers:
+        learner = self.learner.train()
+        statistics = [buffer for norm in self._norms for buffer in norm.buffers()]
+        before = [buffer.clone() for buffer in statistics]
+        loss = self._accumulate_gradients(step)
+        for optimiser in self.optimisers.each:
             self.scaler.unscale_(optimiser)
-        norm = nn.utils.clip_grad_norm_(model.parameters(), self.config.optimiser.max_gradient_norm)
+        norm = nn.utils.clip_grad_norm_(learner.parameters(), learner.config.optimiser.max_gradient_norm)
 
-        finite = bool((loss + norm + torch.cat(list(model.encoder.buffers())).sum()).isfinite())
-        if finite:
-            for optimiser in self.optimisers:
-                for group in optimiser.param_groups:
-                    group["lr"] = learning_rate
-                optimiser.step()
-        else:
-            for buffer, before in zip(model.encoder.buffers(), statistics, strict=True):
-                buffer.copy_(before)
+        finite = torch.cat([loss[None], norm[None], *statistics]).isfinite().all()
+        self.optimisers.step(learning_rate, ~finite, heads_only=heads_only)
+        for buffer, old in zip(statistics, before, strict=True):
+            torch.where(finite, buffer, old, out=buffer)
         self.scaler.update()
-        model.zero_grad()
-        return loss.item() if finite else None
+        learner.zero_grad()
+        return loss.where(finite, torch.nan)
 
-    def _accumulate_gradients(self, batches: Sequence[Sequence[Example]]) -> torch.Tensor:
-        clips = sum(map(len, batches))
-        device = self.model.device
+    def _accumulate_gradients(self, step: Step) -> Tensor:
+        device, shared = self.processes.device, self._shared
         total = torch.zeros((), device=device)
-        for batch in batches:
-            with torch.autocast(device.type, _DTYPES[self.precision], enabled=self.precision != "fp32"):
-                loss = batch_loss(self.model, batch, self.config) / clips
-            self.scaler.scale(loss).backward()
+        for count, batch in enumerate(step.batches, 1):
+            with shared.no_sync() if shared and count < len(step.batches) else nullcontext():
+                with torch.autocast(device.type, _DTYPES[self.precision], enabled=self.precision != "fp32"):
+                    loss = (shared or self.learner)(batch) / step.clips
+                # The processes' gradients are averaged, and these are parts of a sum.
+                self.scaler.scale(loss * self.processes.count).backward()
             total += loss.detach()
-        return total
+        return self.processes.sum(total)
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "model": self.model.state_dict(),
-            "optimisers": [optimiser.state_dict() for optimiser in self.optimisers],
+            "model": self.learner.model.state_dict(),
+            "optimisers": [optimiser.state_dict() for optimiser in self.optimisers.each],
             "scaler": self.scaler.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.model.load_state_dict(state["model"])
-        for optimiser, saved in zip(self.optimisers, state["optimisers"], strict=True):
+        self.learner.model.load_state_dict(state["model"])
+        for optimiser, saved in zip(self.optimisers.each, state["optimisers"], strict=True):
             optimiser.load_state_dict(saved)
         if state["scaler"]:  # It is empty if the run began on a device that needs no scaling.
             self.scaler.load_state_dict(state["scaler"])
-
-
-def _optimisers(model: Model, config: OptimiserConfig) -> list[torch.optim.Optimizer]:
-    linear_layers = (module for module in model.encoder.layers.modules() if isinstance(module, nn.Linear))
-    matrices = [layer.weight for layer in linear_layers] if config.name == "muon" else []
-    taken = set(matrices)
-    rest = [parameter for parameter in model.parameters() if parameter not in taken]
-    betas = (float(config.beta1), float(config.beta2))
-    adamw = torch.optim.AdamW(rest, lr=0.0, betas=betas, weight_decay=config.weight_decay, fused=True)
-    return [adamw, Muon(matrices, 0.0, config.weight_decay)] if matrices else [adamw]

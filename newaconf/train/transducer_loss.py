@@ -37,7 +37,10 @@ def import_rnnt_loss() -> Callable[..., Tensor]:
 def transducer_loss(
     transducer: Transducer, frames: Tensor, lengths: Tensor, targets: Tensor, target_lengths: Tensor
 ) -> Tensor:
-    """The loss summed over a batch of encoded frames [batch, frames, width] and targets [batch, pieces]."""
+    """The loss summed over a batch of encoded frames [batch, frames, width] and targets [batch, pieces].
+
+    The lengths are on the host.
+    """
     rnnt_loss = import_rnnt_loss()
     lattice = _lattice(transducer, frames, targets)
     clips_at_once = max(_MAX_VALUES // lattice[0].numel(), 1)
@@ -46,10 +49,9 @@ def transducer_loss(
     for cells, frame_counts, piece_counts in zip(*groups, strict=True):
         # rnnt_loss refuses padding beyond the longest clip and the longest text.
         cells = cells[:, : frame_counts.max(), : piece_counts.max() + 1].contiguous()
-        zeros = piece_counts.new_zeros(len(cells), cells.shape[2] - 1)
-        total = total + rnnt_loss(
-            cells, zeros, frame_counts, piece_counts, blank=1, reduction="sum", fused_log_softmax=False
-        )
+        zeros = cells.new_zeros(len(cells), cells.shape[2] - 1, dtype=torch.int32)
+        counts = (each.to(cells.device, non_blocking=True) for each in (frame_counts, piece_counts))
+        total = total + rnnt_loss(cells, zeros, *counts, blank=1, reduction="sum", fused_log_softmax=False)
     return total
 
 

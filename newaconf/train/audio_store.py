@@ -1,0 +1,51 @@
+"""Audio that is read in every epoch."""
+
+import tempfile
+import threading
+from types import TracebackType
+from typing import Self
+
+import numpy as np
+
+from newaconf.audio.read import Clip, Samples, read_audio
+from newaconf.recognizer import MAX_CLIP_SECONDS
+
+# Nine hours at 16 kHz.
+_MOST_BYTES = 2 << 30
+
+
+class AudioStore:
+    """Decoding can cost as much as training a small model, so the first clips are kept in a temporary file.
+
+    Those that do not fit are decoded each time. Neither kind stays in memory. Threads may share a store.
+    """
+
+    def __init__(self, sample_rate: int) -> None:
+        self.sample_rate = sample_rate
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._lock = threading.Lock()
+        self._spans: dict[Clip, tuple[int, int]] = {}
+        self._end = 0
+
+    def read(self, clip: Clip) -> Samples:
+        with self._lock:
+            if clip in self._spans:
+                start, length = self._spans[clip]
+                samples = np.empty(length, np.float32)
+                self._file.seek(start)
+                self._file.readinto(samples.data)
+                return samples
+        samples = read_audio(clip, self.sample_rate, MAX_CLIP_SECONDS)
+        with self._lock:
+            if self._end + samples.nbytes <= _MOST_BYTES:
+                self._file.seek(self._end)
+                self._file.write(samples.tobytes())
+                self._spans[clip] = self._end, len(samples)
+                self._end += samples.nbytes
+        return samples
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+        self._file.close()

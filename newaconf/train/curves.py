@@ -1,0 +1,67 @@
+"""A run's loss and error rates by epoch: as a picture, and in TensorBoard or Weights & Biases."""
+
+import importlib.util
+import io
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal
+
+from newaconf.errors import UserError
+from newaconf.settings import require
+
+Dashboard = Literal["tensorboard", "wandb"]
+Metrics = Mapping[str, Any]
+
+_PANELS = {"loss": "Training loss", "dev_cer": "Dev CER (%)", "dev_wer": "Dev WER (%)"}
+
+
+def plot_curves(epochs: Sequence[Metrics]) -> bytes:
+    """A PNG."""
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator
+
+    figure = Figure(figsize=(10, 3), layout="constrained")
+    for axes, (key, title) in zip(figure.subplots(1, len(_PANELS)), _PANELS.items(), strict=True):
+        axes.plot([each["epoch"] for each in epochs], [each[key] for each in epochs], marker=".")
+        axes.set(title=title, xlabel="Epoch", ylim=(0, None))
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.grid(alpha=0.3)
+    picture = io.BytesIO()
+    figure.savefig(picture, format="png")
+    return picture.getvalue()
+
+
+def check_installed(name: Dashboard | None) -> None:
+    require(
+        name is None or importlib.util.find_spec(name) is not None,
+        f"Logging to {name} needs its package. Run `pip install {name}`.",
+    )
+
+
+@contextmanager
+def dashboard(name: Dashboard | None, folder: Path, settings: Metrics) -> Iterator[Callable[[Metrics], None]]:
+    """Yields a function that logs an epoch's metrics. Neither audio nor text is sent."""
+    if name == "tensorboard":
+        from torch.utils.tensorboard import SummaryWriter
+
+        def log(metrics: Metrics) -> None:
+            for key, value in metrics.items():
+                if value is not None:
+                    writer.add_scalar(key, value, metrics["step"])
+            writer.flush()
+
+        with SummaryWriter(folder / "tensorboard") as writer:
+            yield log
+    elif name == "wandb":
+        import wandb
+
+        quiet = wandb.Settings(console="off", disable_git=True)  # The log names clips.
+        try:
+            run = wandb.init(dir=folder, group=folder.resolve().name, config=dict(settings), settings=quiet)
+        except wandb.Error as error:
+            raise UserError(f"Weights & Biases did not start: {error}") from None
+        with run:
+            yield lambda metrics: run.log(dict(metrics), step=metrics["step"])
+    else:
+        yield lambda _: None

@@ -1,0 +1,46 @@
+"""Training a Whisper."""
+
+import numpy as np
+from torch import Tensor
+
+from newaconf.audio.read import Samples
+from newaconf.model.whisper import Whisper
+from newaconf.recognizer import Recognizer
+from newaconf.settings import require
+from newaconf.train.config import TrainConfig
+from newaconf.train.learner import Batch, Encoder, Learner, Targets
+
+
+class WhisperLearner(Learner):
+    model: Whisper
+
+    def __init__(self, model: Whisper, config: TrainConfig) -> None:
+        require(config.head is None, "A Whisper has no CTC or RNN-T head. Leave --head out.")
+        if config.whisper_seconds:
+            model.shorten_window(config.whisper_seconds)
+        encoder = model.network.get_encoder()
+        layers = list(encoder.layers)
+        parts = Encoder([encoder.conv1, encoder.conv2], layers, model.network.config.d_model)
+        super().__init__(model, parts, config)
+        if config.freeze.encoder and not config.freeze.except_top_layers:
+            encoder.layer_norm.requires_grad_(False)
+
+    def forward(self, batch: Batch) -> Tensor:
+        targets, target_lengths = (each.to(self.model.device, non_blocking=True) for each in batch[2:])
+        return self.model.loss(batch.audio, batch.lengths, targets, target_lengths)
+
+    def targets(self, text: str) -> Targets:
+        return np.array(self.model.labels(text) if text else [], np.int32)
+
+    def why_unfit(self, samples: int, targets: Targets) -> str | None:
+        if len(targets) > (limit := self.model.max_label_length):
+            return f"its transcript takes {len(targets)} tokens, and Whisper's limit is {limit}"
+        return self.why_inaudible(samples)
+
+    def why_inaudible(self, samples: int) -> str | None:
+        seconds, window = samples / self.model.sample_rate, self.model.window_seconds
+        return f"it lasts {seconds:.2f} s, and Whisper's window is {window}" if seconds > window else None
+
+    def transcribe(self, clips: list[Samples]) -> dict[str, list[str]]:
+        transcripts = Recognizer(self.model, self.model.device).transcribe(clips, self.model.sample_rate)
+        return {"whisper": [transcript.text for transcript in transcripts]}
