@@ -7,6 +7,10 @@
 recipes=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 # shellcheck source=recipes/options.sh
 source "$recipes/options.sh"
+# shellcheck source=recipes/commands.sh
+source "$recipes/commands.sh"
+# shellcheck source=recipes/experiments.sh
+source "$recipes/experiments.sh"
 
 # declare_options CORPUS PRETRAINED EXP_DIR: a recipe's own defaults.
 declare_options() {
@@ -21,7 +25,16 @@ declare_options() {
   option tokenizer_size 128 "the number of pieces"
   option tokenizer_type bpe "bpe or unigram"
   option lm_text "" "more text for the language model, a sentence on each line"
+  option noise "" "a folder of recordings for augmentation to add as its noise"
+  option experiments "" "paper, or some of: ${all_experiments// /,}"
+  option unlabelled "" "a folder of untranscribed recordings, for the semi-supervised experiment"
+  option top_layers 5 "the layers that frozen-top trains"
+  option whisper openai/whisper-small "the model that the whisper experiments start from"
+  option whisper_config default "their training preset or YAML file"
   option max_hours "" "stop training after this long; the same command resumes it"
+  option nproc 1 "the number of training processes, with a GPU for each"
+  option cmd local "local or slurm: where training and decoding run, as cmd.sh has it"
+  option log_to "" "tensorboard or wandb"
   option device "" "cpu, cuda, cuda:1, ...; by default the best at hand"
   option overwrite false "replace outputs that were made from other inputs"
 }
@@ -33,17 +46,17 @@ usage() {
   print_options
 }
 
-# Status 3 means that the output is whole but some clips failed. They have been listed, so go on.
-newaconf() {
-  local status=0
-  command newaconf "$@" || status=$?
-  ((status == 0 || status == 3)) || exit "$status"
-}
-
 check_setup() {
   [[ $stage =~ ^[0-6]$ && $stop_stage =~ ^[0-9]+$ ]] || die "--stage and --stop-stage take a number from 0 to 6."
   ((stage <= 10#$stop_stage)) || die "--stop-stage $stop_stage comes before --stage $stage."
   [[ ${head:-ctc} =~ ^(ctc|rnnt|hybrid)$ ]] || die "--head takes ctc, rnnt or hybrid."
+  [[ $nproc =~ ^[1-9][0-9]*$ ]] || die "--nproc takes a number of processes, such as 2."
+  [[ ${max_hours:-0} =~ ^[0-9]*\.?[0-9]+([eE]-?[0-9]+)?$ ]] || die "--max-hours takes a number, such as 11.5."
+  [[ $cmd =~ ^(local|slurm)$ ]] || die "--cmd takes local or slurm."
+  # shellcheck source=recipes/cmd.sh
+  source "$recipes/cmd.sh"
+  if [[ -n $unlabelled ]]; then default experiments semi-supervised; fi
+  if [[ -n $experiments ]]; then choose_experiments; fi
   export PATH=$PATH:$recipes/../.venv/bin
   type -P newaconf > /dev/null || die "newaconf is not installed. Run 'make install' in $(dirname "$recipes")."
 }
@@ -78,13 +91,17 @@ run_stages() {
   name_outputs
   for script in "$recipes"/stages/*.sh; do
     number=$(basename "$script") && number=${number%%_*}
+    if [[ -n $experiments ]] && ((number == 3)); then
+      if ((10#$stop_stage >= 3)); then run_experiments; fi
+      return
+    fi
     settings="" unrecorded=exists
     # shellcheck source=/dev/null
     source "$script"
     if ((number < stage)); then
       bookkeep check "$number"
     elif ((number <= 10#$stop_stage)); then
-      printf '\n%s %s\n' "$(date +%T)" "$(sed -n 's/^# Stage/Stage/p' "$script")" >&2
+      announce "$(sed -n 's/^# Stage/Stage/p' "$script")"
       if $overwrite; then rm -f -- "$exp_dir/RESULTS.md"; fi
       if [[ $unrecorded == unfinished ]]; then rm -f -- "$exp_dir/stages/$number.json" "$exp_dir/RESULTS.md"; fi
       run

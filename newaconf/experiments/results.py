@@ -1,5 +1,6 @@
 """A recipe's RESULTS.md."""
 
+from collections.abc import Iterable
 from itertools import product
 from pathlib import Path
 from typing import get_args
@@ -16,24 +17,20 @@ _SYSTEMS = {"pretrained": "pretrained, untouched", "model": "trained", "fused": 
 _RATES = ("cer", "wer", "pi_cer", "pi_wer")
 
 
+def best_transcripts(experiment: Path) -> Path:
+    """The test transcripts of the trained system with the lowest dev CER."""
+    return _transcripts(experiment, *_best(experiment), "test")
+
+
 def write_results(experiment: Path) -> str:
     """Score the transcripts under `experiment/decode`, write the report, and return it."""
     scores = {
-        (system, head, split): score_file(path)
-        for system, head, split in product(_SYSTEMS, get_args(Head), ("dev", "test"))
-        if (path := experiment / "decode" / system / head / f"{split}.jsonl").is_file()
+        key: score_file(path)
+        for key in product(_SYSTEMS, get_args(Head), ("dev", "test"))
+        if (path := _transcripts(experiment, *key)).is_file()
     }
-    trained = [
-        key[:2]
-        for key in scores
-        if key[0] != "pretrained" and key[2] == "test" and (*key[:2], "dev") in scores
-    ]
-    if not trained:
-        raise UserError(f"{experiment} has no test transcripts. Run the recipe with --stage 5 first.")
-    system, head = min(trained, key=lambda each: scores[each[0], each[1], "dev"].cer)
+    system, head = _best(experiment)
     best = scores[system, head, "test"]
-
-    train, test = (read_sentences(experiment / "data" / f"{split}.jsonl") for split in ("train", "test"))
     report = "\n".join(
         [
             "# Results",
@@ -45,8 +42,9 @@ def write_results(experiment: Path) -> str:
             *(_row(*key, each) for key, each in scores.items()),
             "",
             *_training_notes(experiment / "summary.json"),
-            f"- {repeated_share(train, test):.1%} of the test sentences also occur in training.",
-            f"- The lowest dev CER is that of the {head} head, {_SYSTEMS[system]}. Its test scores follow.",
+            leak_note(experiment),
+            f"- The lowest dev CER is that of the {head} head, {_SYSTEMS[system]}. Its test scores follow, "
+"and [report.html](report.html) has its errors.",
             "",
             f"Test CER {best.cer:.2f}, WER {best.wer:.2f}",
             "",
@@ -56,10 +54,33 @@ def write_results(experiment: Path) -> str:
     return report
 
 
+def table_row(cells: Iterable[object]) -> str:
+    return f"| {' | '.join(map(str, cells))} |"
+
+
+def leak_note(experiment: Path) -> str:
+    train, test = (read_sentences(experiment / "data" / f"{split}.jsonl") for split in ("train", "test"))
+    return f"- {repeated_share(train, test):.1%} of the test sentences also occur in training."
+
+
+def _transcripts(experiment: Path, system: str, head: str, split: str) -> Path:
+    return experiment / "decode" / system / head / f"{split}.jsonl"
+
+
+def _best(experiment: Path) -> tuple[str, str]:
+    trained = [
+        each
+        for each in product(("model", "fused"), get_args(Head))
+        if all(_transcripts(experiment, *each, split).is_file() for split in ("dev", "test"))
+    ]
+    if not trained:
+        raise UserError(f"{experiment} has no test transcripts. Run the recipe with --stage 5 first.")
+    return min(trained, key=lambda each: score_file(_transcripts(experiment, *each, "dev")).cer)
+
+
 def _row(system: str, head: str, split: str, scores: Scores) -> str:
     rates = (f"{scores.as_dict()[key]:.2f}" for key in _RATES)
-    cells = (_SYSTEMS[system], head, split, *rates, scores.utterances, scores.failed)
-    return f"| {' | '.join(map(str, cells))} |"
+    return table_row((_SYSTEMS[system], head, split, *rates, scores.utterances, scores.failed))
 
 
 def _training_notes(path: Path) -> list[str]:

@@ -9,6 +9,7 @@ from typing import Literal
 from newaconf.audio.read import AUDIO_SUFFIXES
 from newaconf.data.manifest import fingerprint, is_manifest, read_manifest
 from newaconf.errors import UserError
+from newaconf.experiments.fingerprints import path_fingerprint
 from newaconf.files import file_sha256, read_json, to_json, write_atomically
 
 RESULTS_FILE = "RESULTS.md"
@@ -76,11 +77,7 @@ class Stage:
         path = Path(value)
         if not _exists(path):
             return None if "/" in value and path.parent == self.experiment else value
-        if path.is_dir():
-            return _folder_fingerprint(path.resolve(), self.experiment.resolve())
-        return (
-            fingerprint(read_manifest(path, require_text=False)) if is_manifest(path) else file_sha256(path)
-        )
+        return path_fingerprint(path, self.experiment)
 
 
 def _exists(path: Path) -> bool:
@@ -89,16 +86,3 @@ def _exists(path: Path) -> bool:
 
 def _absolute(value: str) -> str | None:
     return str(Path(value).resolve()) if Path(value).exists() else None
-
-
-def _folder_fingerprint(folder: Path, experiment: Path) -> str:
-    holds_experiment = experiment.is_relative_to(folder)
-    digest = hashlib.sha256()
-    for file in sorted(folder.rglob("*")):
-        name = file.relative_to(folder)
-        hidden = any(part.startswith(".") for part in name.parts)
-        if file.is_file() and not hidden and not (holds_experiment and file.is_relative_to(experiment)):
-            # The stages that hear the audio hash it by way of their manifests, so its size will do here.
-            content = file.stat().st_size if file.suffix.lower() in AUDIO_SUFFIXES else file_sha256(file)
-            digest.update(ascii((name.as_posix(), content)).encode())
-    return digest.hexdigest()

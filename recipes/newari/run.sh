@@ -24,6 +24,10 @@ if $demo; then
       ${device:+"--device=$device"}
   fi
   default tokenizer_size 64
+  default top_layers 2
+  default unlabelled "$here/demo/nepali"
+  default whisper openai/whisper-tiny
+  default whisper_config "$here/conf/demo_whisper.yaml"
 fi
 
 run_stages

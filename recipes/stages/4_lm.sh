@@ -7,10 +7,7 @@ unrecorded=unfinished
 
 run() {
   local heads each
-  newaconf lm -o "$lm" --order 5 --prune 0,0,1 --model "$model" --dev "$dev_manifest" \
-    --exclude "$test_manifest" ${replace:+"$replace"} -- "$train_manifest" ${lm_text:+"$lm_text"}
+  estimate_lm "$lm" "$model"
   heads=$(newaconf recipe heads -- "$model")
-  for each in $heads; do
-    newaconf tune --lm "$lm" --dev "$dev_manifest" --head "$each" ${device:+"--device=$device"} -- "$model"
-  done
+  for each in $heads; do tune_lm "$lm" "$model" --head "$each"; done
 }

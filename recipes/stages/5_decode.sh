@@ -10,8 +10,7 @@ decode() {
   heads=$(newaconf recipe heads -- "$2")
   for each in $heads; do
     for split in dev test; do
-      newaconf transcribe -o "$output/$1/$each/$split.jsonl" --head "$each" "${@:3}" \
-        ${device:+"--device=$device"} -- "$2" "$data/$split.jsonl"
+      decoding transcribe -o "$output/$1/$each/$split.jsonl" --head "$each" "${@:3}" -- "$2" "$data/$split.jsonl"
     done
   done
 }

@@ -1,0 +1,89 @@
+"""The command that trains."""
+
+import logging
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Context, Option
+
+from newaconf.cli.options import SOME_CLIPS_FAILED, Device, Language, Overwrite
+
+
+def train(
+    context: Context,
+    train: Annotated[list[Path], Option(help="A manifest to learn from; may be repeated.")],
+    dev: Annotated[Path, Option(help="The manifest on which the best epoch is chosen.")],
+    out: Annotated[Path, Option(help="The experiment folder. The model goes in its model/.")],
+    init: Annotated[str | None, Option(help="A model to fine-tune: folder, checkpoint or Hub id.")] = None,
+    language: Language = None,
+    head: Annotated[
+        Literal["ctc", "rnnt", "hybrid"] | None,
+        Option(help="What to train. The default is what --init has, or ctc."),
+    ] = None,
+    tokenizer: Annotated[
+        Path | None, Option(help="A tokenizer.model. The default is that of --init, or a new BPE-128.")
+    ] = None,
+    config: Annotated[str, Option(metavar="PRESET|YAML", help="default, paper, or a YAML file.")] = "default",
+    assignments: Annotated[
+        list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change one setting; may be repeated.")
+    ] = None,
+    noise: Annotated[
+        Path | None, Option(metavar="FOLDER", help="Recordings for augmentation to add as its noise.")
+    ] = None,
+    max_hours: Annotated[
+        float | None, Option(min=0, help="Stop after this long. The same command then resumes.")
+    ] = None,
+    nproc: Annotated[int, Option(min=1, help="Train in this many processes, with a GPU for each.")] = 1,
+    log_to: Annotated[
+        Literal["tensorboard", "wandb"] | None, Option(help="Where else each epoch's metrics go.")
+    ] = None,
+    device: Device = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Train from scratch or fine-tune. Run it again to resume."""
+    from torch.distributed import is_torchelastic_launched
+
+    from newaconf.model.whisper_folder import is_whisper
+    from newaconf.port.source import locate
+    from newaconf.train.config import load_config
+    from newaconf.train.run import train as run
+    from newaconf.train.run_folder import RunFolder
+
+    changes = [*(assignments or ()), *([f"head={head}"] if head else ())]
+    whisper = init is not None and is_whisper(locate(init))
+    settings = load_config(config, changes, fine_tuning=init is not None, whisper=whisper)
+    if nproc > 1 and not is_torchelastic_launched():
+        _torchrun(nproc, context.obj)
+        summary = RunFolder(out).read_summary()
+    else:
+        summary = run(
+            train,
+            dev,
+            out,
+            settings,
+            init=init,
+            language=language,
+            tokenizer=tokenizer,
+            noise=noise,
+            max_hours=max_hours,
+            log_to=log_to,
+            device=device,
+            overwrite=overwrite,
+        )
+    # torchrun would take any status but 0 for a crash.
+    if summary and summary.skipped_clips and not is_torchelastic_launched():
+        raise SystemExit(SOME_CLIPS_FAILED)
+
+
+def _torchrun(processes: int, arguments: list[str]) -> None:
+    """Run this same command line in each of several processes. They report their own errors."""
+    from torch.distributed import run
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+    logging.getLogger("torch.distributed").setLevel(logging.CRITICAL)
+    try:
+        run.main(["--standalone", f"--nproc-per-node={processes}", "-m", "--", "newaconf", *arguments])
+    except ChildFailedError as error:
+        if (status := error.get_first_failure()[1].exitcode) < 0:
+            logging.getLogger(__name__).error("A process was killed by signal %d. Run again to resume.", -status)
+        raise SystemExit(1) from None
