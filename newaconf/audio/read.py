@@ -24,9 +24,6 @@ LOWEST_RATE, HIGHEST_RATE = 4_000, 768_000
 
 _MAX_CHANNELS = 64
 _BLOCK_FRAMES = 1 << 18
-# FFmpeg also reads playlists, which would let a file make it open other files and URLs.
-_SECONDS_BEFORE_SEEK = 1.0  # A lossy decoder needs the frames before the one that is wanted.
-_CONTAINERS = "aac,amr,asf,matroska,mov,mp3,ogg,wav"
 
 
 class AudioError(UserError):
@@ -56,15 +53,19 @@ def read_audio(clip: Clip, sample_rate: int, max_seconds: float = math.inf) -> S
         return to_samples(np.concatenate(mono), rate, sample_rate)
 
 
+def stream_audio(clip: Clip, sample_rate: int) -> Iterator[Samples]:
+    """What `read_audio` gives, in blocks of [time], so that a recording of any length fits in memory."""
+    with _decoding(clip) as (rate, blocks):
+        resampler = soxr.ResampleStream(rate, sample_rate, num_channels=1)
+        for block in _checked(blocks):
+            yield resampler.resample_chunk(block.mean(axis=1))
+        yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
+
+
 def measure_seconds(clip: Clip) -> float:
     """The length of the clip, found by decoding it, so that what `read_audio` refuses is refused here."""
     with _decoding(clip) as (rate, blocks):
-        frames = 0
-        for block in blocks:
-            _check_finite(block)
-            frames += len(block)
-        _check_length(frames / rate, math.inf)
-        return frames / rate
+        return sum(map(len, _checked(blocks))) / rate
 
 
 def to_samples(array: ArrayLike, rate: int, sample_rate: int, max_seconds: float = math.inf) -> Samples:
@@ -104,14 +105,26 @@ def _check_finite(samples: Samples) -> None:
         raise AudioError("some samples are NaN or infinite")
 
 
+def _checked(blocks: Iterator[Samples]) -> Iterator[Samples]:
+    frames = 0
+    for block in blocks:
+        _check_finite(block)
+        frames += len(block)
+        yield block
+    _check_length(frames, math.inf)
+
+
 @contextmanager
 def _decoding(clip: Clip) -> Iterator[tuple[int, Iterator[Samples]]]:
     """The file's rate, and the clip as blocks of [time, channels]. Every failure names the clip."""
     try:
         with clip.path.open("rb") as stream, _open_sound(stream) as sound:
             if sound is None:
-                with clip.path.open("rb") as rewound:
-                    yield _container_blocks(rewound, clip)
+                from newaconf.audio.container import open_container  # FFmpeg is slow to load.
+
+                with open_container(clip.path, clip.offset) as container:
+                    _check_rate(container.rate)
+                    yield container.rate, container.blocks(clip.offset, *_frame_range(clip, container.rate))
             else:
                 _check_rate(sound.samplerate)
                 yield sound.samplerate, _sound_blocks(sound, clip)
@@ -146,40 +159,3 @@ def _sound_blocks(sound: Any, clip: Clip) -> Iterator[Samples]:
     while len(block := sound.read(int(min(_BLOCK_FRAMES, stop - position)), "float32", always_2d=True)):
         position += len(block)
         yield block
-
-
-def _container_blocks(stream: BinaryIO, clip: Clip) -> tuple[int, Iterator[Samples]]:
-    """Decode MP3, M4A and the other formats of phones and cameras."""
-    import av
-
-    try:
-        container = av.open(stream, "r", options={"format_whitelist": _CONTAINERS}, metadata_errors="ignore")
-        track = container.streams.audio[0]
-        rate = track.rate
-    except (av.FFmpegError, OSError, IndexError, AttributeError):
-        raise AudioError("not an audio file, or a damaged one") from None
-    _check_rate(rate)
-
-    def blocks() -> Iterator[Samples]:
-        start, stop = _frame_range(clip, rate)
-        to_float = av.AudioResampler(format="fltp", rate=rate)
-        tick, origin = float(track.time_base or 1 / rate), track.start_time or 0
-        position = None if clip.offset > _SECONDS_BEFORE_SEEK else 0
-        try:
-            with container:
-                if position is None:
-                    container.seek(origin + int((clip.offset - _SECONDS_BEFORE_SEEK) / tick), stream=track)
-                for frame in container.decode(track):
-                    if position is None:
-                        position = round(((frame.pts or 0) - origin) * tick * rate)
-                    for converted in to_float.resample(frame):
-                        block = converted.to_ndarray().T.astype(np.float32)
-                        block_start, position = position, position + len(block)
-                        if position > start:
-                            yield block[max(start - block_start, 0) : int(min(stop, position)) - block_start]
-                        if position >= stop:
-                            return
-        except av.FFmpegError as error:
-            raise AudioError(f"the audio is damaged ({error.strerror})") from None
-
-    return rate, blocks()

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import soundfile
 
-from newaconf.audio.read import AudioError, Clip, measure_seconds, read_audio, to_samples
+from newaconf.audio.read import AudioError, Clip, measure_seconds, read_audio, stream_audio, to_samples
 from tests.helpers import RATE, noise
 
 
@@ -40,7 +40,30 @@ def test_compressed_formats_whole_and_in_part(tmp_path, suffix):
     expected = sine(RATE, seconds)
     whole, part = read_audio(Clip(path), RATE), read_audio(Clip(path, 3.001, 0.5), RATE)
     np.testing.assert_allclose(whole[2000 : len(expected) - 2000], expected[2000:-2000], atol=0.06)
+    np.testing.assert_allclose(np.concatenate(list(stream_audio(Clip(path), RATE))), whole, atol=1e-5)
     np.testing.assert_allclose(part[50:-50], expected[48016:56016][50:-50], atol=0.06)
+
+
+@pytest.mark.parametrize("suffix", ["mp3", "m4a"])
+def test_clips_of_one_recording_share_an_open_file_but_not_its_state(tmp_path, monkeypatch, suffix):
+    def write(path, samples):
+        (write_m4a if suffix == "m4a" else soundfile.write)(path, samples, RATE)
+
+    path = tmp_path / f"long.{suffix}"
+    write(path, sine(RATE, 8, 437) + noise(8 * RATE) / 10)
+    whole = read_audio(Clip(path), RATE)
+    opened, real_open = [], av.open
+    monkeypatch.setattr(av, "open", lambda *given, **named: opened.append(1) or real_open(*given, **named))
+    offsets = [5.5, 7.5, 2.01, 3.3, 5.5]  # The second runs to the end.
+    parts = [read_audio(Clip(path, offset, 1), RATE) for offset in offsets]
+    assert len(opened) == 1
+    np.testing.assert_array_equal(parts[0], parts[-1])
+    for offset, part in zip([*offsets, 1.01], [*parts, read_audio(Clip(path, 1.01, 1), RATE)], strict=True):
+        np.testing.assert_allclose(part, whole[round(offset * RATE) :][:RATE], atol=0.05)
+
+    write(tmp_path / f"new.{suffix}", np.zeros(8 * RATE, np.float32))
+    (tmp_path / f"new.{suffix}").replace(path)
+    assert np.abs(read_audio(Clip(path, 5.5, 1), RATE)).max() < 0.001
 
 
 def test_arrays_in_either_layout_and_as_integers():
