@@ -2,6 +2,7 @@
 
 from newaconf.decode.ctc_greedy import ctc_greedy
 from newaconf.decode.rnnt_greedy import rnnt_greedy
+from newaconf.decode.tokens import confidence
 from newaconf.decode.transcript import Transcript, dandas, spell
 from newaconf.model.config import Head
 from newaconf.model.conformer import Encoded
@@ -10,7 +11,10 @@ from newaconf.model.network import Model
 
 def decode_greedily(model: Model, head: Head, encoded: Encoded) -> list[Transcript]:
     if head == "rnnt" and model.transducer:
-        pieces = rnnt_greedy(model.transducer, encoded.frames, encoded.lengths)
+        clips = rnnt_greedy(model.transducer, encoded.frames, encoded.lengths)
     else:
-        pieces = ctc_greedy(model.ctc_log_probs(encoded.frames), encoded.lengths)
-    return [Transcript(spell(model, *clip)) for clip in zip(pieces, dandas(model, encoded), strict=True)]
+        clips = ctc_greedy(model.ctc_log_probs(encoded.frames), encoded.lengths)
+    return [
+        Transcript(spell(model, [token.piece for token in tokens], danda), confidence=confidence(tokens))
+        for tokens, danda in zip(clips, dandas(model, encoded), strict=True)
+    ]

@@ -7,24 +7,26 @@ its blanks, and then runs the predictor once for all of them.
 import torch
 from torch import Tensor
 
+from newaconf.decode.tokens import Token, tokens_where
 from newaconf.model.transducer import Transducer
 
 # Frames that the joint tries at once. Most are blank, so one look usually finds the next piece.
 _WINDOW = 8
 
 
-def rnnt_greedy(transducer: Transducer, frames: Tensor, lengths: Tensor) -> list[list[int]]:
-    """The piece ids of each clip, from encoded frames [batch, frames, width] and lengths [batch]."""
+def rnnt_greedy(transducer: Transducer, frames: Tensor, lengths: Tensor) -> list[list[Token]]:
+    """The tokens of each clip, from encoded frames [batch, frames, width] and lengths [batch]."""
     heard = transducer.from_encoder(frames)
     start, time = _start(transducer, heard)
     predicted, state = transducer.predict(start)
     on_this_frame = torch.zeros_like(time)
-    emitted = []
+    steps = []
     while True:
-        pieces, reached = _next_pieces(transducer, heard, lengths, predicted, time)
-        emitted.append(pieces)
+        pieces, reached, probabilities = _next_pieces(transducer, heard, lengths, predicted, time)
+        steps.append((pieces, reached, probabilities))
         if (pieces == transducer.blank).all():
-            return [row[row != transducer.blank].tolist() for row in torch.stack(emitted, dim=1).cpu()]
+            fields = [torch.stack(field, dim=1) for field in zip(*steps, strict=True)]
+            return tokens_where(fields[0] != transducer.blank, *fields)
         on_this_frame = torch.where(reached == time, on_this_frame, 0) + 1
         full = on_this_frame == transducer.config.max_symbols
         time, on_this_frame = reached + full, on_this_frame.masked_fill(full, 0)
@@ -42,17 +44,18 @@ def _start(transducer: Transducer, heard: Tensor) -> tuple[Tensor, Tensor]:
 
 def _next_pieces(
     transducer: Transducer, heard: Tensor, lengths: Tensor, predicted: Tensor, time: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Each clip's first piece from `time` on, and its frame. A clip that has none left gives the blank."""
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each clip's first piece from `time` on, its frame and its probability. With none left, the blank."""
     clips = torch.arange(len(heard), device=heard.device)
     pieces = torch.full_like(time, transducer.blank)
+    probabilities = torch.zeros(len(heard), device=heard.device)
     while (searching := (pieces == transducer.blank) & (time < lengths)).any():
         window = time[:, None] + torch.arange(_WINDOW, device=heard.device)
-        best = transducer.join(heard[clips[:, None], window.clamp(max=heard.shape[1] - 1)], predicted).argmax(
-            -1
-        )
-        best = best.masked_fill(window >= lengths[:, None], transducer.blank)
+        logits = transducer.join(heard[clips[:, None], window.clamp(max=heard.shape[1] - 1)], predicted)
+        best = logits.argmax(-1).masked_fill(window >= lengths[:, None], transducer.blank)
         blanks_before = (best == transducer.blank).cumprod(1).sum(1)
-        pieces = torch.where(searching, best[clips, blanks_before.clamp(max=_WINDOW - 1)], pieces)
+        found = clips, blanks_before.clamp(max=_WINDOW - 1)
+        pieces = torch.where(searching, best[found], pieces)
+        probabilities = torch.where(searching, logits[found].float().softmax(-1).amax(-1), probabilities)
         time = time + searching * blanks_before
-    return pieces, time
+    return pieces, time, probabilities

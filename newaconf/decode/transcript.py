@@ -1,7 +1,7 @@
 """What decoding gives for a clip."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from newaconf.model.conformer import Encoded
@@ -23,11 +23,15 @@ class Hypothesis:
 
 @dataclass(frozen=True)
 class Transcript:
-    """A clip that failed has no text, and an `error` that says why. A beam search can fill `n_best`."""
+    """A clip that failed has no text, and an `error` that says why. A beam search can fill `n_best`.
+
+    `confidence` is the mean probability of the emitted tokens. Greedy CTC and RNN-T decoding compute it.
+    """
 
     text: str
     error: str | None = None
     n_best: tuple[Hypothesis, ...] = ()
+    confidence: float | None = field(default=None, compare=False)
 
     def added_to(self, row: Mapping[str, Any]) -> dict[str, Any]:
         """A manifest row with this result, in place of any earlier one."""

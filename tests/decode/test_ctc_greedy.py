@@ -1,5 +1,7 @@
+import math
 from itertools import groupby
 
+import pytest
 import torch
 
 from newaconf.decode.ctc_greedy import ctc_greedy
@@ -8,7 +10,9 @@ from newaconf.decode.ctc_greedy import ctc_greedy
 def test_it_merges_repeats_then_drops_blanks_within_each_length():
     torch.manual_seed(0)
     log_probs, lengths = torch.randn(200, 12, 3), torch.randint(0, 13, [200])
-    paths = (clip[:length].argmax(-1).tolist() for clip, length in zip(log_probs, lengths, strict=True))
-    assert ctc_greedy(log_probs, lengths) == [
-        [piece for piece, _ in groupby(path) if piece != 2] for path in paths
-    ]
+    for tokens, clip, length in zip(ctc_greedy(log_probs, lengths), log_probs, lengths, strict=True):
+        runs = groupby(enumerate(clip[:length].argmax(-1).tolist()), key=lambda step: step[1])
+        firsts = [next(run) for piece, run in runs if piece != 2]
+        assert tokens == [
+            (piece, frame, pytest.approx(math.exp(clip[frame, piece]))) for frame, piece in firsts
+        ]

@@ -10,15 +10,16 @@ def frame_by_frame(transducer, frames):
     """The plain algorithm, which runs the predictor again for every step."""
     pieces, state = [], None
     embedded = torch.zeros(1, 1, transducer.config.predictor_width).to(frames)
-    for heard in transducer.from_encoder(frames):
+    for frame, heard in enumerate(transducer.from_encoder(frames)):
         for _ in range(transducer.config.max_symbols):
             predicted, after = transducer.predict(embedded, state)
-            best = int(transducer.join(heard, predicted).argmax())
+            probabilities = transducer.join(heard, predicted).flatten().softmax(0)
+            best = int(probabilities.argmax())
             if best == transducer.blank:
                 if not pieces and transducer.config.start == "blank_row":
                     embedded = transducer.embedding.weight[None, -1:]
                 break
-            pieces.append(best)
+            pieces.append((best, frame, pytest.approx(float(probabilities[best]), rel=1e-5)))
             embedded, state = transducer.embedding.weight[None, None, best], after
     return pieces
 
