@@ -1,1 +1,1 @@
-"""Reading audio."""
+"""Reading audio, and cutting it at pauses."""

@@ -1,11 +1,10 @@
 """What a user points a command at: audio files, folders of them, and manifests."""
 
-import os
 from collections.abc import Iterable
 from pathlib import Path
 
 from newaconf.audio.read import AUDIO_SUFFIXES, Clip
-from newaconf.data.manifest import Utterance, is_manifest, read_manifest
+from newaconf.data.manifest import Utterance, audio_filepath, is_manifest, read_manifest
 from newaconf.errors import UserError
 
 
@@ -20,13 +19,9 @@ def gather_utterances(inputs: Iterable[Path], output_folder: Path) -> list[Utter
             utterances += read_manifest(source, require_text=False)
             continue
         for path in _audio_files(source) if source.is_dir() else [source]:
-            written = path if path.is_absolute() else _relative(path, output_folder)
+            written = path if path.is_absolute() else audio_filepath(path, output_folder)
             utterances.append(Utterance(Clip(path), row={"audio_filepath": str(written)}))
     return utterances
-
-
-def _relative(path: Path, folder: Path) -> str:
-    return os.path.relpath(path.parent.resolve() / path.name, folder.resolve())
 
 
 def _audio_files(folder: Path) -> list[Path]:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -12,7 +13,7 @@ from typing import Any
 
 from newaconf.audio.read import Clip
 from newaconf.errors import UserError
-from newaconf.files import file_sha256, numbered_lines
+from newaconf.files import check_writable, file_sha256, numbered_lines
 
 MANIFEST_SUFFIXES = (".jsonl", ".json")
 
@@ -30,6 +31,21 @@ class Utterance:
 
 def is_manifest(path: Path) -> bool:
     return path.name.lower().removesuffix(".gz").endswith(MANIFEST_SUFFIXES)
+
+
+def check_manifest_output(path: Path, *, overwrite: bool) -> None:
+    """Fail before long work whose result could not be kept, or would not be read as a manifest."""
+    if path.suffix.lower() not in MANIFEST_SUFFIXES:
+        raise UserError(f"The output is a manifest, so give {path} a name that ends in .jsonl.")
+    check_writable(path, overwrite=overwrite)
+
+
+def audio_filepath(path: Path, folder: Path) -> str:
+    """How a manifest in `folder` names an audio file."""
+    # The file's own name is not resolved: in a download cache it is a link to a blob with no suffix.
+    with suppress(ValueError):  # A path with a null byte is a failed clip, and is still listed.
+        path = Path(os.path.realpath(path.parent), path.name)
+    return Path(os.path.relpath(path, folder.resolve())).as_posix()
 
 
 def read_rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -1,7 +1,6 @@
 """From a corpus in any layout to train.jsonl, dev.jsonl and test.jsonl."""
 
 import logging
-import os
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,7 +10,7 @@ from typing import Any
 from newaconf.data.corpora.entry import SPLITS, Entry
 from newaconf.data.corpora.measure import in_threads, seconds_or_fault
 from newaconf.data.corpora.source import Corpus, locate, open_corpus
-from newaconf.data.manifest import Utterance, read_rows
+from newaconf.data.manifest import Utterance, audio_filepath, read_rows
 from newaconf.data.splits import hold_out, repeated_share
 from newaconf.errors import UserError, first_few
 from newaconf.files import already_exists, to_json_lines, write_outputs
@@ -166,10 +165,8 @@ def _assign_splits(kept: list[_Checked]) -> list[str]:
 
 def _row(item: _Checked, out_dir: Path) -> Row:
     clip = item.entry.clip
-    # The file's own name is not resolved: in a download cache it is a link to a blob with no suffix.
-    audio = os.path.relpath(os.path.realpath(clip.path.parent) / Path(clip.path.name), out_dir)
     row = {
-        "audio_filepath": Path(audio).as_posix(),
+        "audio_filepath": audio_filepath(clip.path, out_dir),
         "text": item.entry.text,
         "duration": clip.duration if item.seconds is None else item.seconds,
         "offset": clip.offset if clip.offset or clip.duration is not None else None,
