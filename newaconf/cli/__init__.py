@@ -8,7 +8,7 @@ import sys
 
 import typer
 
-from newaconf.cli import analyze, benchmark, data, lm, models, recipe, search, transcripts
+from newaconf.cli import analyze, benchmark, data, lm, models, recipe, search, transcripts, unlabelled
 from newaconf.errors import UserError
 
 app = typer.Typer(
@@ -31,6 +31,8 @@ for command in (
     transcripts.score,
     analyze.analyze,
     benchmark.benchmark,
+    unlabelled.segment,
+    unlabelled.pseudo_label,
 ):
     app.command()(command)
 app.add_typer(recipe.app, name="recipe", hidden=True)

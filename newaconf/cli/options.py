@@ -1,5 +1,6 @@
 """Options and exit statuses that several commands share."""
 
+from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
@@ -7,8 +8,10 @@ import typer
 SOME_CLIPS_FAILED = 3
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+BatchSize = Annotated[int, typer.Option(min=1, help="The most clips in a batch.")]
 Device = Annotated[str | None, typer.Option(help="cpu, cuda, cuda:1, ... The default is the best at hand.")]
 Head = Annotated[Literal["ctc", "rnnt"] | None, typer.Option(help="The default is the model's own choice.")]
+Inputs = Annotated[list[Path], typer.Argument(metavar="AUDIO|FOLDER|MANIFEST...")]
 Language = Annotated[
     str | None, typer.Option(help="The language to keep of a multilingual checkpoint, such as ne.")
 ]

@@ -6,7 +6,17 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from newaconf.cli.options import SOME_CLIPS_FAILED, AsJson, Device, Head, Language, Model, Overwrite
+from newaconf.cli.options import (
+    SOME_CLIPS_FAILED,
+    AsJson,
+    BatchSize,
+    Device,
+    Head,
+    Inputs,
+    Language,
+    Model,
+    Overwrite,
+)
 from newaconf.cli.search import Beam, Lm, LmWeight, UnseenCost, WordBonus
 from newaconf.errors import UserError
 from newaconf.files import check_writable, to_json, to_json_lines, write_atomically
@@ -18,7 +28,7 @@ _OTHER_FORMATS = {".eaf", ".gz", ".srt", ".textgrid", ".vtt"}
 
 def transcribe(
     model: Model,
-    inputs: Annotated[list[Path], Argument(metavar="AUDIO|FOLDER|MANIFEST...")],
+    inputs: Inputs,
     output: Annotated[Path | None, Option("--output", "-o", help="The default is standard output.")] = None,
     form: Annotated[
         Literal["text", "jsonl"] | None,
@@ -32,7 +42,7 @@ def transcribe(
     unseen_cost: UnseenCost = None,
     n_best: Annotated[int, Option(min=0, help="Add this many scored hypotheses to each JSON row.")] = 0,
     language: Language = None,
-    batch_size: Annotated[int, Option(min=1, help="The most clips in a batch.")] = 32,
+    batch_size: BatchSize = 32,
     device: Device = None,
     overwrite: Overwrite = False,
 ) -> None:
