@@ -20,10 +20,11 @@ def load(
 ) -> Recognizer:
     """Open a model folder, a checkpoint that `newaconf convert` reads, or a Hub id.
 
-    `language` is needed only for a multilingual checkpoint. `device` defaults to the best at hand.
+    `language` is needed only for a multilingual checkpoint, or to change the one that a Whisper writes.
+    `device` defaults to the best at hand.
     """
     # Imported here so that `import newaconf` does not load torch.
-    from newaconf.port.source import open_model
+    from newaconf.port.source import open_any_model
     from newaconf.recognizer import Recognizer
 
-    return Recognizer(open_model(source, language=language), device)
+    return Recognizer(open_any_model(source, language=language), device)

@@ -6,7 +6,7 @@ from functools import partial
 from numbers import Real
 from os import PathLike
 from pathlib import Path
-from typing import Any, overload
+from typing import Any, Generic, TypeVar, overload
 
 import numpy as np
 import torch
@@ -17,11 +17,13 @@ from newaconf.data.batching import sorted_batches
 from newaconf.decode.beam_search import BeamSearch, open_search
 from newaconf.decode.greedy import decode_greedily
 from newaconf.decode.transcript import Transcript
+from newaconf.decode.whisper import decode_whisper
 from newaconf.model.config import Head
 from newaconf.model.conformer import Encoded
 from newaconf.model.device import choose_device, exact_float32
 from newaconf.model.network import Model
 from newaconf.model.padding import pad
+from newaconf.model.whisper import Whisper, require_conformer
 from newaconf.progress import progress_bar
 from newaconf.settings import require
 
@@ -31,6 +33,7 @@ Array = np.ndarray | Tensor
 Audio = str | PathLike[str] | Clip | Array | tuple[Array, int]
 PerBatch = Callable[[Encoded], Sequence[Any]]
 PerPool = Callable[[list[Any]], list[Any]]
+Kind = TypeVar("Kind", bound=Model | Whisper)
 
 # The memory that attention takes grows with the square of a clip's length.
 MAX_CLIP_SECONDS = 120.0
@@ -39,12 +42,13 @@ _POOL_SECONDS = 1800.0
 _OVERFLOW = "the model's output is not finite; the samples may be far out of range"
 
 
-class Recognizer:
+class Recognizer(Generic[Kind]):
     """Transcribes clips. A clip's result does not depend on the others in its batch."""
 
-    def __init__(self, model: Model, device: str | torch.device | None = None) -> None:
-        self.model = model.to(choose_device(device)).eval()
-        self.sample_rate = model.config.frontend.sample_rate
+    def __init__(self, model: Kind, device: str | torch.device | None = None) -> None:
+        self.model = model
+        model.to(choose_device(device)).eval()
+        self.sample_rate, self.max_seconds = _audio_limits(model)
 
     @overload
     def transcribe(self, audio: Audio, sample_rate: int | None = ..., **options: Any) -> Transcript: ...
@@ -71,8 +75,12 @@ class Recognizer:
         use, finish = self._decoding(head, search, n_best)
         if isinstance(audio, list) or (isinstance(audio, tuple) and not _is_pair(audio)):
             results = self.map_encoded(audio, use, sample_rate, batch_size, finish)
+            for number, (clip, result) in enumerate(zip(audio, results, strict=True), 1):
+                _warn_if_cut_short(result, clip, f"clip {number}")
             return [Transcript("", str(each)) if isinstance(each, AudioError) else each for each in results]
-        return finish([self._apply_to_one(audio, use, sample_rate)])[0]
+        (transcript,) = finish([self._apply_to_one(audio, use, sample_rate)])
+        _warn_if_cut_short(transcript, audio, "the clip")
+        return transcript
 
     def beam_search(
         self,
@@ -88,15 +96,17 @@ class Recognizer:
 
         A setting that is left out is what `newaconf tune` chose, or else the default.
         """
+        model = require_conformer(self.model, "A beam search, with or without a language model,")
         self._check_head(head)
         weights = {"lm_weight": lm_weight, "word_bonus": word_bonus, "unseen_cost": unseen_cost}
-        return open_search(self.model, None if lm is None else Path(lm), head, beam=beam, **weights)
+        return open_search(model, None if lm is None else Path(lm), head, beam=beam, **weights)
 
     def log_probs(self, audio: Audio, sample_rate: int | None = None) -> Tensor:
         """The CTC head's output for one clip: a CPU tensor [frames, pieces + 1], blank last."""
+        model = require_conformer(self.model, "log_probs")
 
         def use(encoded: Encoded) -> list[Tensor]:
-            return [self.model.ctc_log_probs(encoded.frames[0, : int(encoded.lengths[0])]).cpu()]
+            return [model.ctc_log_probs(encoded.frames[0, : int(encoded.lengths[0])]).cpu()]
 
         return self._apply_to_one(audio, use, sample_rate)
 
@@ -133,14 +143,18 @@ class Recognizer:
         self._check_head(head)
         if search is None:
             require(not n_best, "An n-best list needs a beam search. Give --beam or --lm.")
-            return partial(decode_greedily, self.model, head or self.model.config.default_head), list
+            model: Model | Whisper = self.model
+            if isinstance(model, Whisper):
+                return partial(decode_whisper, model), list
+            return partial(decode_greedily, model, head or model.config.default_head), list
         require(search.model is self.model, "That search was made for another model.")
         require(head in (None, search.head), f"That search was made for the {search.head} head.")
         return search.prepare, partial(search.transcripts, n_best=n_best)
 
     def _check_head(self, head: Head | None) -> None:
-        heads = self.model.config.heads
-        require(head in (None, *heads), f"This model has no '{head}' head, only {' and '.join(heads)}.")
+        if head is not None:
+            heads = require_conformer(self.model, "Choosing a head").config.heads
+            require(head in heads, f"This model has no '{head}' head, only {' and '.join(heads)}.")
 
     def _pools(self, clips: Sequence[Any], sample_rate: int | None) -> Iterator[list[Any]]:
         """Runs of clips, each as its samples or an `AudioError`."""
@@ -177,7 +191,7 @@ class Recognizer:
         if isinstance(audio, str | PathLike):
             audio = Clip(Path(audio))
         if isinstance(audio, Clip):
-            return torch.from_numpy(read_audio(audio, self.sample_rate, MAX_CLIP_SECONDS))
+            return torch.from_numpy(read_audio(audio, self.sample_rate, self.max_seconds))
         if _is_pair(audio):
             audio, sample_rate = audio
         require(
@@ -188,7 +202,22 @@ class Recognizer:
         )
         if isinstance(audio, Tensor):
             audio = (audio.float() if audio.is_floating_point() else audio).numpy(force=True)
-        return torch.from_numpy(to_samples(audio, sample_rate, self.sample_rate, MAX_CLIP_SECONDS))
+        return torch.from_numpy(to_samples(audio, sample_rate, self.sample_rate, self.max_seconds))
+
+
+def _audio_limits(model: Model | Whisper) -> tuple[int, float]:
+    """The sample rate that a model hears, and the seconds in its longest clip."""
+    if isinstance(model, Whisper):
+        return model.sample_rate, model.window_seconds
+    return model.config.frontend.sample_rate, MAX_CLIP_SECONDS
+
+
+def _warn_if_cut_short(result: Transcript | AudioError, audio: object, nameless: str) -> None:
+    if isinstance(result, Transcript) and result.cut_short:
+        logger.warning(
+            "%s: cut short at Whisper's limit of tokens; unless the text repeats itself, split the clip",
+            audio if isinstance(audio, str | PathLike | Clip) else nameless,
+        )
 
 
 def _is_pair(audio: object) -> bool:

@@ -41,7 +41,8 @@ def results(experiment: Path) -> None:
 
 @app.command()
 def heads(model: Path) -> None:
-    """Print the heads of a model folder."""
+    """Print the heads of a model folder, or `whisper`."""
     from newaconf.model.folder import read_config
+    from newaconf.model.whisper_folder import is_whisper
 
-    print(*read_config(model).heads)
+    print("whisper" if is_whisper(model) else " ".join(read_config(model).heads))

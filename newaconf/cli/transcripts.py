@@ -36,7 +36,7 @@ def transcribe(
     device: Device = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Transcribe clips. Status 3 means that the output is whole but some clips failed."""
+    """Transcribe clips. Status 3 means that the output is whole but some clips failed or were cut short."""
     from newaconf import load
     from newaconf.data.inputs import gather_utterances
     from newaconf.data.manifest import is_manifest
@@ -78,6 +78,9 @@ def transcribe(
 
     if failed := sum(transcript.error is not None for transcript in transcripts):
         logger.warning("%d of %d clips failed.", failed, len(transcripts))
+    if cut_short := sum(transcript.cut_short for transcript in transcripts):
+        logger.warning("%d of %d transcripts were cut short.", cut_short, len(transcripts))
+    if failed or cut_short:
         raise SystemExit(SOME_CLIPS_FAILED)
 
 

@@ -28,13 +28,16 @@ class Transcript:
     text: str
     error: str | None = None
     n_best: tuple[Hypothesis, ...] = ()
+    cut_short: bool = False  # A Whisper ran out of tokens before it ended the text.
 
     def added_to(self, row: Mapping[str, Any]) -> dict[str, Any]:
         """A manifest row with this result, in place of any earlier one."""
-        result = {key: value for key, value in row.items() if key not in ("error", "n_best")}
+        result = {key: value for key, value in row.items() if key not in ("error", "n_best", "cut_short")}
         result["pred_text"] = self.text
         if self.n_best:
             result["n_best"] = [asdict(hypothesis) for hypothesis in self.n_best]
+        if self.cut_short:
+            result["cut_short"] = True
         if self.error:
             result["error"] = self.error
         return result

@@ -1,4 +1,7 @@
-"""A model on disk: `config.json`, `model.safetensors` and `tokenizer.model`, with no pickle."""
+"""A model on disk: `config.json`, `model.safetensors` and `tokenizer.model`, with no pickle.
+
+A Whisper has the files that transformers writes instead.
+"""
 
 from pathlib import Path
 
@@ -10,6 +13,8 @@ from newaconf.errors import UserError
 from newaconf.files import read_json, to_json, write_outputs
 from newaconf.model.config import ModelConfig
 from newaconf.model.network import Model
+from newaconf.model.whisper import Whisper
+from newaconf.model.whisper_folder import is_whisper, load_whisper, whisper_files
 from newaconf.text.tokenizer import Tokenizer
 
 FORMAT_VERSION = 1
@@ -30,8 +35,9 @@ def model_files(model: Model) -> dict[str, bytes]:
     }
 
 
-def save_model(model: Model, folder: Path, *, overwrite: bool = False) -> None:
-    write_outputs({folder / name: data for name, data in model_files(model).items()}, overwrite=overwrite)
+def save_model(model: Model | Whisper, folder: Path, *, overwrite: bool = False) -> None:
+    files = whisper_files(model) if isinstance(model, Whisper) else model_files(model)
+    write_outputs({folder / name: data for name, data in files.items()}, overwrite=overwrite)
 
 
 def read_config(folder: Path) -> ModelConfig:
@@ -51,7 +57,10 @@ def read_weights(path: Path) -> dict[str, Tensor]:
         raise UserError(f"{path} is damaged or cut short ({error}). Copy it again.") from None
 
 
-def load_model(folder: Path) -> Model:
+def load_model(folder: Path, language: str | None = None) -> Model | Whisper:
+    """`language` is the one that a Whisper is told to write, and has no effect on a Conformer."""
+    if is_whisper(folder):
+        return load_whisper(folder, language)
     config = read_config(folder)
     for name in (WEIGHTS_FILE, TOKENIZER_FILE):
         if not (folder / name).is_file():

@@ -7,6 +7,8 @@ from newaconf import hub
 from newaconf.errors import UserError, first_few
 from newaconf.model.folder import is_model_folder, load_model
 from newaconf.model.network import Model
+from newaconf.model.whisper import Whisper, require_conformer
+from newaconf.model.whisper_folder import WHISPER_FILES, is_whisper
 from newaconf.port.nemo import port_nemo
 from newaconf.port.parakeet import is_parakeet, port_parakeet
 from newaconf.port.releases import fetch_forms
@@ -15,24 +17,32 @@ from newaconf.port.releases import fetch_forms
 def open_model(
     source: str | os.PathLike[str], *, language: str | None = None, tokenizer: Path | None = None
 ) -> Model:
+    """Like `open_any_model`, for work that a Whisper cannot do."""
+    return require_conformer(open_any_model(source, language=language, tokenizer=tokenizer), "This command")
+
+
+def open_any_model(
+    source: str | os.PathLike[str], *, language: str | None = None, tokenizer: Path | None = None
+) -> Model | Whisper:
     """The model in a model folder, a checkpoint, a folder that holds one, or a Hub repository.
 
-    `language` chooses among the heads of a multilingual checkpoint, and has no effect on any other.
+    `language` chooses among the heads of a multilingual checkpoint, or is the one that a Whisper writes.
+    It has no effect on any other model.
     """
     path = _fetch(source) if isinstance(source, str) and hub.is_hub_id(source) else Path(source)
     if not path.exists():
         raise UserError(f"{source} does not exist. Give a model folder, a .nemo or .ckpt file, or a Hub id.")
     if path.is_file():
         return port_nemo(path, language, tokenizer)
-    if is_model_folder(path) or is_parakeet(path):
+    if is_model_folder(path) or is_whisper(path) or is_parakeet(path):
         if tokenizer:
             raise UserError(f"{source} has its own tokenizer. Leave --tokenizer out.")
-        return load_model(path) if is_model_folder(path) else port_parakeet(path)
+        return port_parakeet(path) if is_parakeet(path) else load_model(path, language)
 
     checkpoints = _checkpoints(path)
     if len(checkpoints) == 1:
         return port_nemo(checkpoints[0], language, tokenizer)
-    if is_model_folder(path / "model"):
+    if is_model_folder(path / "model") or is_whisper(path / "model"):
         raise UserError(f"{source} is an experiment folder. Its model is {path / 'model'}.")
     if checkpoints:
         raise UserError(
@@ -51,6 +61,8 @@ def _checkpoints(folder: Path) -> list[Path]:
 
 def _fetch(hub_id: str) -> Path:
     for folder in fetch_forms(hub_id):
+        if is_whisper(folder):
+            return hub.download(hub_id, WHISPER_FILES, "model")
         if _checkpoints(folder) or is_model_folder(folder) or is_parakeet(folder):
             return folder
     raise UserError(f"{hub_id} holds no .nemo or .ckpt file, and no newaconf model.")

@@ -103,6 +103,7 @@ def _score(comparisons: Sequence[Comparison]) -> Scores:
         [comparison.reference for comparison in comparisons],
         [comparison.hypothesis for comparison in comparisons],
         failed=sum(comparison.failure is not None for comparison in comparisons),
+        cut_short=sum(comparison.cut_short for comparison in comparisons),
     )
 
 

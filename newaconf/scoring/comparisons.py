@@ -21,6 +21,7 @@ class Comparison:
     speaker: str | None
     clip: Clip | None
     failure: str | None
+    cut_short: bool
 
     @property
     def words(self) -> int:
@@ -40,8 +41,9 @@ def read_comparisons(path: Path, audio_folder: Path, function_words: Container[s
         hypothesis = "" if failure else text_field(row, "pred_text", where)
         clip = row_clip(row, audio_folder, where) if row.get("audio_filepath") else None
         segments = compare(reference, hypothesis, function_words)
+        cut_short = bool(row.get("cut_short"))
         comparisons.append(
-            Comparison(where, reference, hypothesis, segments, row_speaker(row), clip, failure)
+            Comparison(where, reference, hypothesis, segments, row_speaker(row), clip, failure, cut_short)
         )
     if not comparisons:
         raise UserError(f"{path} has no rows to analyze.")

@@ -46,6 +46,7 @@ class Scores:
     characters: Mapping[str, Errors]
     utterances: int
     failed: int
+    cut_short: int = 0
 
     @property
     def wer(self) -> float:
@@ -65,6 +66,7 @@ class Scores:
         return rates | {
             "utterances": self.utterances,
             "failed": self.failed,
+            "cut_short": self.cut_short,
             "words": words.length,
             "characters": self.characters["raw"].length,
             "substituted_words": words.substitutions,
@@ -80,26 +82,31 @@ class Scores:
         lines.append(
             f"{self.utterances} utterances, {self.words['raw'].length} words, {self.failed} failed clips"
         )
+        if self.cut_short:
+            lines[-1] += f", {self.cut_short} cut short"
         return "\n".join(lines) + "\n"
 
 
-def score(references: Sequence[str], hypotheses: Sequence[str], failed: int = 0) -> Scores:
+def score(
+    references: Sequence[str], hypotheses: Sequence[str], failed: int = 0, cut_short: int = 0
+) -> Scores:
     """Score hypotheses against references. `failed` of them are empty because their clips failed."""
     words, characters = {}, {}
     for form, rewrite in FORMS.items():
         said, heard = list(map(rewrite, references)), list(map(rewrite, hypotheses))
         words[form] = Errors.counted(jiwer.process_words(said, heard))
         characters[form] = Errors.counted(jiwer.process_characters(said, heard))
-    return Scores(words, characters, len(references), failed)
+    return Scores(words, characters, len(references), failed, cut_short)
 
 
 def score_file(path: Path) -> Scores:
     """Score what `transcribe --format jsonl` wrote. A failed clip's words count as deleted."""
-    references, hypotheses, failed = [], [], 0
+    references, hypotheses, failed, cut_short = [], [], 0, 0
     for where, row in read_rows(path):
         references.append(text_field(row, "text", where))
         hypotheses.append("" if row.get("error") else text_field(row, "pred_text", where))
         failed += bool(row.get("error"))
+        cut_short += bool(row.get("cut_short"))
     if not references:
         raise UserError(f"{path} has no rows to score.")
-    return score(references, hypotheses, failed)
+    return score(references, hypotheses, failed, cut_short)

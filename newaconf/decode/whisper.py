@@ -1,0 +1,48 @@
+"""Greedy decoding for Whisper.
+
+transformers' `generate` gives the same tokens. But it runs the whole batch until the last clip ends, and one
+clip that repeats itself does not end before the limit.
+"""
+
+import math
+
+import torch
+
+from newaconf.decode.transcript import Transcript
+from newaconf.model.conformer import Encoded
+from newaconf.model.whisper import Whisper
+
+
+def decode_whisper(model: Whisper, encoded: Encoded) -> list[Transcript]:
+    from transformers import DynamicCache, EncoderDecoderCache
+
+    generation, frames = model.network.generation_config, encoded.frames
+    never, not_first = (
+        torch.tensor(tokens or [], dtype=torch.long, device=model.device)
+        for tokens in (generation.suppress_tokens, generation.begin_suppress_tokens)
+    )
+    cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
+    outputs: list[list[int]] = [[] for _ in frames]
+    unfinished = list(range(len(frames)))
+    latest = torch.tensor([model.prompt] * len(frames), device=model.device)
+
+    for step in range(model.max_label_length - len(model.prompt)):
+        logits = model.logits(latest, frames, cache)[:, -1].index_fill(1, never, -math.inf)
+        if step == 0:
+            logits[:, not_first] = -math.inf
+        latest = logits.argmax(1, keepdim=True)
+        going_on = []
+        for row, token in enumerate(latest[:, 0].tolist()):
+            if token != model.end_of_text:
+                outputs[unfinished[row]].append(token)
+                going_on.append(row)
+        if len(going_on) < len(unfinished):
+            unfinished = [unfinished[row] for row in going_on]
+            if not unfinished:
+                break
+            rows = torch.tensor(going_on, device=model.device)
+            latest, frames = latest[rows], frames[rows]
+            cache.batch_select_indices(rows)
+    return [
+        Transcript(model.spell(tokens), cut_short=clip in unfinished) for clip, tokens in enumerate(outputs)
+    ]

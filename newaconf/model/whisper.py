@@ -1,0 +1,156 @@
+"""Whisper, through transformers, with its prompt fixed to transcribing one language."""
+
+import hashlib
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from newaconf.errors import UserError, suggest
+from newaconf.model.conformer import Encoded
+from newaconf.model.network import Model
+from newaconf.model.padding import padding_mask
+from newaconf.settings import require
+
+DEFAULT_LANGUAGE = "ne"
+_TASK = "transcribe"
+
+
+class Whisper(nn.Module):
+    """A `WhisperForConditionalGeneration` and its `WhisperProcessor`.
+
+    `language` is a code or an English name. The default is the one that `network` records, or else Nepali.
+    """
+
+    def __init__(self, network: Any, processor: Any, language: str | None = None) -> None:
+        super().__init__()
+        self.network = network
+        self.processor = processor
+        network.get_encoder().embed_positions.requires_grad_(False)  # Sinusoids, which loading unfreezes.
+
+        generation = network.generation_config
+        recorded = getattr(generation, "language", None)
+        self.language = _language_code(language or recorded or DEFAULT_LANGUAGE, generation.lang_to_id)
+        self.prompt: list[int] = [
+            generation.decoder_start_token_id,
+            generation.lang_to_id[f"<|{self.language}|>"],
+            generation.task_to_id[_TASK],
+            generation.no_timestamps_token_id,
+        ]
+        self.end_of_text: int = processor.tokenizer.eos_token_id
+        # These are saved, so that plain transformers uses the same prompt and the same limit.
+        generation.language, generation.task, generation.return_timestamps = self.language, _TASK, False
+        generation.forced_decoder_ids, generation.max_length = None, self.max_label_length
+
+    @property
+    def device(self) -> torch.device:
+        return self.network.device
+
+    @property
+    def sample_rate(self) -> int:
+        return self.processor.feature_extractor.sampling_rate
+
+    @property
+    def window_seconds(self) -> int:
+        """The longest clip. Every clip is padded to this, and costs as much."""
+        return self.processor.feature_extractor.chunk_length
+
+    @property
+    def max_label_length(self) -> int:
+        """The most tokens in a label or an output, counting the prompt and the end of text."""
+        return self.network.config.max_target_positions
+
+    def parameter_count(self) -> int:
+        return self.network.num_parameters()
+
+    def fingerprint(self) -> str:
+        """A hash of the weights and the prompt, which is the same in any container and on any device."""
+        digest = hashlib.sha256(str(self.prompt).encode())
+        for _, tensor in sorted(self.state_dict().items()):
+            digest.update(tensor.numpy(force=True).tobytes())
+        return digest.hexdigest()
+
+    def set_dropout(self, probability: float) -> None:
+        """As if loaded with `dropout=probability`. Layers copy that when built, so each has to be told."""
+        for stack in (self.network.get_encoder(), self.network.get_decoder()):
+            for module in (stack, *stack.layers):
+                module.dropout = probability
+
+    def shorten_window(self, seconds: int) -> None:
+        """Keep only the encoder's first positions, so that short clips carry less padding."""
+        window = self.window_seconds
+        require(1 <= seconds <= window, f"This Whisper's window can be 1 to {window} s, not {seconds}.")
+        encoder, extractor = self.network.get_encoder(), self.processor.feature_extractor
+        positions = encoder.max_source_positions * seconds // window
+        kept = encoder.embed_positions.weight[:positions].clone()
+        encoder.embed_positions = nn.Embedding.from_pretrained(kept)
+        self.network.config.max_source_positions = encoder.max_source_positions = positions
+        extractor.chunk_length = seconds
+        extractor.n_samples = seconds * self.sample_rate
+        extractor.nb_max_frames = extractor.n_samples // extractor.hop_length
+
+    def labels(self, text: str) -> list[int]:
+        """The prompt, the text's tokens and the end of text, even if that is over `max_label_length`."""
+        tokens = self.processor.tokenizer.encode(
+            text, add_special_tokens=False, split_special_tokens=True, verbose=False
+        )
+        return [*self.prompt, *tokens, self.end_of_text]
+
+    def spell(self, tokens: list[int]) -> str:
+        """The text, on one line. Tokens are runs of bytes, and bytes that make no character are left out."""
+        text = self.processor.tokenizer.decode(
+            tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
+        return " ".join(text.replace("\N{REPLACEMENT CHARACTER}", "").split())
+
+    def forward(self, audio: Tensor, lengths: Tensor) -> Encoded:
+        """Encode audio [batch, samples] with lengths [batch]. Each clip gets the whole window's frames."""
+        extractor = self.processor.feature_extractor
+        clips = [row[:length] for row, length in zip(audio.numpy(force=True), lengths.tolist(), strict=True)]
+        # The extractor would cut a longer clip without a word.
+        require(max(map(len, clips)) <= extractor.n_samples, f"A clip is over {self.window_seconds} s long.")
+        with torch.autocast(self.device.type, enabled=False):
+            features = extractor(
+                clips, sampling_rate=self.sample_rate, return_tensors="pt", device=str(self.device)
+            ).input_features
+        frames = self.network.get_encoder()(features.to(self.device)).last_hidden_state
+        return Encoded(frames, torch.full_like(lengths, frames.shape[1]), frames)  # No loss reads the third.
+
+    def logits(self, tokens: Tensor, frames: Tensor, cache: Any = None) -> Tensor:
+        """Float32 [batch, tokens, vocabulary] for what follows each of `tokens` [batch, tokens].
+
+        A `cache` holds the tokens before these, and is brought up to date.
+        """
+        # By position, because transformers has renamed the cache's keyword.
+        decoded = self.network.get_decoder()(tokens, None, frames, cache, use_cache=cache is not None)
+        return self.network.proj_out(decoded.last_hidden_state).float()
+
+    def loss(self, audio: Tensor, lengths: Tensor, labels: Tensor, label_lengths: Tensor) -> Tensor:
+        """Cross-entropy summed over `labels` [batch, tokens]. Each one's first token is given, not scored."""
+        logits = self.logits(labels[:, :-1], self(audio, lengths).frames)
+        real = ~padding_mask(label_lengths, labels.shape[1])[:, 1:]
+        return functional.cross_entropy(logits[real], labels[:, 1:][real], reduction="sum")
+
+
+def require_conformer(model: Model | Whisper, purpose: str) -> Model:
+    if isinstance(model, Whisper):
+        raise UserError(
+            f"{purpose} needs a Conformer, and this model is a Whisper, which is only decoded greedily."
+        )
+    return model
+
+
+def _language_code(language: str, tokens: dict[str, int]) -> str:
+    """transformers records a language as any of `ne`, `nepali` and `<|ne|>`."""
+    from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
+
+    codes = {token.strip("<|>"): token.strip("<|>") for token in tokens}
+    codes |= {name: code for name, code in TO_LANGUAGE_CODE.items() if code in codes}
+    name = str(language).lower().strip("<|>")
+    require(
+        name in codes,
+        f"This Whisper has no language '{language}'. Give --language a related one that it has, such as "
+        f"{DEFAULT_LANGUAGE}. {suggest(name, codes)}",
+    )
+    return codes[name]
