@@ -4,11 +4,13 @@ Each command imports what it needs when it runs, so that `--help` does not wait 
 """
 
 import logging
+import os
 import sys
+from pathlib import Path
 
 import typer
 
-from newaconf.cli import analyze, benchmark, data, lm, models, recipe, search, transcripts, unlabelled
+from newaconf.cli import analyze, benchmark, data, lm, models, recipe, search, train, transcripts, unlabelled
 from newaconf.errors import UserError
 
 app = typer.Typer(
@@ -23,7 +25,7 @@ for command in (
     data.stats,
     models.tokenizer,
     models.convert,
-    models.train,
+    train.train,
     models.danda,
     lm.lm,
     search.tune,
@@ -47,15 +49,18 @@ class _StandardError(logging.Handler):
 
 
 _handler = _StandardError()
+_HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage")
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if _HUGE_PAGES.exists():  # Or else much of a CPU's time goes on faulting large tensors in, 4 kB at a time.
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     logger = logging.getLogger("newaconf")
     logger.setLevel(logging.INFO)
     logger.addHandler(_handler)
     sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # type: ignore[union-attr]
     try:
-        app(arguments, prog_name="newaconf")
+        app(arguments, prog_name="newaconf", obj=sys.argv[1:] if arguments is None else arguments)
     except UserError as error:
         logger.error("%s", error)
         sys.exit(1)

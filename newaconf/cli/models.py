@@ -41,58 +41,13 @@ def convert(
     ] = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Turn a NeMo checkpoint into a model folder."""
+    """Turn a NeMo checkpoint or a Whisper into a model folder."""
     from newaconf.model.folder import save_model
-    from newaconf.port.source import open_model
+    from newaconf.port.source import open_any_model
 
-    model = open_model(source, language=language, tokenizer=tokenizer)
+    model = open_any_model(source, language=language, tokenizer=tokenizer)
     save_model(model, out_dir, overwrite=overwrite)
     logger.info("Wrote %s: %s parameters.", out_dir, f"{model.parameter_count():,}")
-
-
-def train(
-    train: Annotated[Path, Option(help="The manifest to learn from.")],
-    dev: Annotated[Path, Option(help="The manifest on which the best epoch is chosen.")],
-    out: Annotated[Path, Option(help="The experiment folder. The model goes in its model/.")],
-    init: Annotated[str | None, Option(help="A model to fine-tune: folder, checkpoint or Hub id.")] = None,
-    language: Language = None,
-    head: Annotated[
-        Literal["ctc", "rnnt", "hybrid"] | None,
-        Option(help="What to train. The default is what --init has, or ctc."),
-    ] = None,
-    tokenizer: Annotated[
-        Path | None, Option(help="A tokenizer.model. The default is that of --init, or a new BPE-128.")
-    ] = None,
-    config: Annotated[str, Option(metavar="PRESET|YAML", help="default, paper, or a YAML file.")] = "default",
-    assignments: Annotated[
-        list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change one setting; may be repeated.")
-    ] = None,
-    max_hours: Annotated[
-        float | None, Option(min=0, help="Stop after this long. The same command then resumes.")
-    ] = None,
-    device: Device = None,
-    overwrite: Overwrite = False,
-) -> None:
-    """Train from scratch or fine-tune. Run it again to resume."""
-    from newaconf.train.config import load_config
-    from newaconf.train.run import train as run
-
-    summary = run(
-        train,
-        dev,
-        out,
-        load_config(
-            config, [*(assignments or ()), *([f"head={head}"] if head else ())], fine_tuning=init is not None
-        ),
-        init=init,
-        language=language,
-        tokenizer=tokenizer,
-        max_hours=max_hours,
-        device=device,
-        overwrite=overwrite,
-    )
-    if summary.skipped_clips:
-        raise SystemExit(SOME_CLIPS_FAILED)
 
 
 def danda(
@@ -107,9 +62,12 @@ def danda(
     """Give a model a head that ends whole sentences with a danda."""
     from newaconf import load
     from newaconf.model.folder import save_model
+    from newaconf.model.whisper import require_conformer
     from newaconf.train.danda import fit_danda
 
-    fit = fit_danda(load(model, language=language, device=device), train, dev)
+    recognizer = load(model, language=language, device=device)
+    require_conformer(recognizer.model, "A danda head")
+    fit = fit_danda(recognizer, train, dev)
     save_model(fit.model, out, overwrite=overwrite)
     print(
         f"Threshold {fit.model.config.danda_threshold:.3f}: {fit.dev_errors} of {fit.dev_clips} dev clips "

@@ -40,6 +40,33 @@ def results(experiment: Path) -> None:
 
 
 @app.command()
+def best(experiment: Path) -> None:
+    """Print the path of the best system's test transcripts."""
+    from newaconf.experiments.results import best_transcripts
+
+    print(best_transcripts(experiment))
+
+
+@app.command()
+def sources(action: Literal["record", "check"], folder: Path, paths: list[Path]) -> None:
+    """Record what a folder's work was made from, or end with status 1 unless it was made from these."""
+    from newaconf.experiments.sources import made_from, record_sources
+
+    if action == "record":
+        record_sources(folder, paths)
+    elif not made_from(folder, paths):
+        raise SystemExit(1)
+
+
+@app.command()
+def experiments(experiment: Path) -> None:
+    """Write and print the RESULTS.md that compares the paper's experiments."""
+    from newaconf.experiments.comparison import write_comparison
+
+    print(write_comparison(experiment), end="")
+
+
+@app.command()
 def heads(model: Path) -> None:
     """Print the heads of a model folder."""
     from newaconf.model.folder import read_config

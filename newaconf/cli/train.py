@@ -85,5 +85,7 @@ def _torchrun(processes: int, arguments: list[str]) -> None:
         run.main(["--standalone", f"--nproc-per-node={processes}", "-m", "--", "newaconf", *arguments])
     except ChildFailedError as error:
         if (status := error.get_first_failure()[1].exitcode) < 0:
-            logging.getLogger(__name__).error("A process was killed by signal %d. Run again to resume.", -status)
+            logging.getLogger(__name__).error(
+                "A process was killed by signal %d. Run again to resume.", -status
+            )
         raise SystemExit(1) from None

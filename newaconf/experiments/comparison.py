@@ -50,7 +50,9 @@ class _Outcome:
 def write_comparison(experiment: Path) -> str:
     """Score the folders under `experiment/experiments`, write the report, and return it."""
     folders = {name: path for name in _TITLES if (path := experiment / "experiments" / name).is_dir()}
-    outcomes = {name: _Outcome.read(folder) for name, folder in folders.items() if is_current(folder, experiment)}
+    outcomes = {
+        name: _Outcome.read(folder) for name, folder in folders.items() if is_current(folder, experiment)
+    }
     paper = comparable_figures(experiment, {name: each.test.cer for name, each in outcomes.items()})
     p_values = _against_baseline(outcomes)
 
@@ -64,7 +66,10 @@ def write_comparison(experiment: Path) -> str:
             cells = ["skipped" if _why_skipped(folder) else "out of date", *[""] * 5]
         lines.append(table_row([_TITLES[name], *cells, *([paper.get(name, "")] if paper else [])]))
 
-    lines += ["", *(f"- {note}" for name, folder in folders.items() for note in _notes(name, folder, outcomes))]
+    lines += [
+        "",
+        *(f"- {note}" for name, folder in folders.items() for note in _notes(name, folder, outcomes)),
+    ]
     lines.append(leak_note(experiment))
     if not paper:
         lines.append("- The corpus or the base model is not the paper's, so its figures are not shown.")
@@ -73,7 +78,9 @@ def write_comparison(experiment: Path) -> str:
         lines += [f"- The lowest dev CER is that of: {_TITLES[best]}. Its test scores follow.", ""]
         lines.append(f"Test CER {outcomes[best].test.cer:.2f}, WER {outcomes[best].test.wer:.2f}")
 
-    legend = "In percent, on raw text. p is a paired test of test CER against plain fine-tuning, adjusted by Holm."
+    legend = (
+        "In percent, on raw text. p is a paired test of test CER against plain fine-tuning, adjusted by Holm."
+    )
     report = "\n".join(["# Results", "", legend, "", *lines, ""])
     write_atomically(experiment / RESULTS_FILE, report)
     return report

@@ -44,7 +44,7 @@ def write_results(experiment: Path) -> str:
             *_training_notes(experiment / "summary.json"),
             leak_note(experiment),
             f"- The lowest dev CER is that of the {head} head, {_SYSTEMS[system]}. Its test scores follow, "
-"and [report.html](report.html) has its errors.",
+            "and [report.html](report.html) has its errors.",
             "",
             f"Test CER {best.cer:.2f}, WER {best.wer:.2f}",
             "",

@@ -13,7 +13,8 @@ _RECORD = "sources.json"
 def record_sources(folder: Path, sources: Sequence[Path]) -> None:
     """Paths are kept relative, so that the experiment can move."""
     fingerprints = {
-        os.path.relpath(source.resolve(), folder.resolve()): path_fingerprint(source, folder) for source in sources
+        os.path.relpath(source.resolve(), folder.resolve()): path_fingerprint(source, folder)
+        for source in sources
     }
     write_atomically(folder / _RECORD, to_json(fingerprints))
 
@@ -21,7 +22,9 @@ def record_sources(folder: Path, sources: Sequence[Path]) -> None:
 def made_from(folder: Path, sources: Sequence[Path]) -> bool:
     """Whether these are the sources that were recorded, by their content."""
     record = folder / _RECORD
-    return record.is_file() and set(read_json(record).values()) == {path_fingerprint(each, folder) for each in sources}
+    return record.is_file() and set(read_json(record).values()) == {
+        path_fingerprint(each, folder) for each in sources
+    }
 
 
 def is_current(folder: Path, experiment: Path) -> bool:
@@ -34,6 +37,8 @@ def is_current(folder: Path, experiment: Path) -> bool:
         return False
     sources = {(folder / name).resolve(): before for name, before in read_json(record).items()}
     return all(
-        path_fingerprint(path, folder) == before if path.exists() else not path.is_relative_to(experiment.resolve())
+        path_fingerprint(path, folder) == before
+        if path.exists()
+        else not path.is_relative_to(experiment.resolve())
         for path, before in sources.items()
     )

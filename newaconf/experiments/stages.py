@@ -1,16 +1,14 @@
 """What each stage of a recipe was made from, so that a run which skips it never builds on stale output."""
 
-import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from newaconf.audio.read import AUDIO_SUFFIXES
-from newaconf.data.manifest import fingerprint, is_manifest, read_manifest
+from newaconf.data.manifest import read_manifest
 from newaconf.errors import UserError
 from newaconf.experiments.fingerprints import path_fingerprint
-from newaconf.files import file_sha256, read_json, to_json, write_atomically
+from newaconf.files import read_json, to_json, write_atomically
 
 RESULTS_FILE = "RESULTS.md"
 

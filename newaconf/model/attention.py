@@ -1,4 +1,4 @@
-"""Self-attention with the relative positions of Transformer-XL (Dai et al., 2019)."""
+"""Self-attention, with the relative positions of Transformer-XL (Dai et al., 2019) or rotary ones (Su et al., 2021)."""
 
 import math
 
@@ -12,8 +12,7 @@ from newaconf.model.dropout import Dropout
 def relative_positions(frames: int, width: int, device: torch.device) -> Tensor:
     """Sinusoids [2 * frames, width] for the distances from query to key, frames - 1 down to -frames."""
     distances = torch.arange(frames - 1, -frames - 1, -1, dtype=torch.float32, device=device)
-    rates = torch.exp(torch.arange(0, width, 2, device=device) * (-math.log(10_000) / width))
-    angles = distances[:, None] * rates
+    angles = distances[:, None] * _rates(width, device)
     return torch.stack((angles.sin(), angles.cos()), dim=-1).flatten(1)
 
 
@@ -61,9 +60,50 @@ class RelativeAttention(nn.Module):
             attended = self.dropout(scores.softmax(-1)) @ value
         else:
             dropout = self.dropout.p if self.training else 0.0
-            attended = functional.scaled_dot_product_attention(query, key, value, by_position + hidden, dropout)
+            attended = functional.scaled_dot_product_attention(
+                query, key, value, by_position + hidden, dropout
+            )
         return self.output(attended.movedim(0, -2).flatten(-2))
 
     def _split_heads(self, x: Tensor) -> Tensor:
         """[..., width] to [heads, ..., width / heads]."""
         return x.unflatten(-1, (self.heads, -1)).movedim(-2, 0)
+
+
+def rotary_positions(frames: int, head_width: int, device: torch.device) -> Tensor:
+    """The cosine and the sine [2, frames, 1, head_width / 2] by which each frame turns each pair of values."""
+    angles = torch.arange(frames, device=device)[:, None, None] * _rates(head_width, device)
+    return torch.stack((angles.cos(), angles.sin()))
+
+
+class RotaryAttention(nn.Module):
+    """It adds no term to the scores and drops none out, so that it trains in the fused kernel on any device."""
+
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.norm = nn.LayerNorm(width)
+        self.query = nn.Linear(width, width)
+        self.key = nn.Linear(width, width)
+        self.value = nn.Linear(width, width)
+        self.output = nn.Linear(width, width)
+
+    def forward(self, x: Tensor, positions: Tensor, padding: Tensor) -> Tensor:
+        """x is [batch, frames, width], positions are `rotary_positions`, and padding is [batch, frames]."""
+        x = self.norm(x)
+        query, key, value = (
+            project(x).unflatten(-1, (self.heads, -1)) for project in (self.query, self.key, self.value)
+        )
+        by_head = (each.transpose(1, 2) for each in (_turn(query, positions), _turn(key, positions), value))
+        attended = functional.scaled_dot_product_attention(*by_head, attn_mask=~padding[:, None, None])
+        return self.output(attended.transpose(1, 2).flatten(2))
+
+
+def _turn(x: Tensor, positions: Tensor) -> Tensor:
+    """Rotate the neighbouring pairs of [batch, frames, heads, head width]."""
+    pairs = torch.view_as_complex(x.float().unflatten(-1, (-1, 2)))
+    return torch.view_as_real(pairs * torch.complex(*positions)).flatten(-2).to(x.dtype)
+
+
+def _rates(width: int, device: torch.device) -> Tensor:
+    return torch.exp(torch.arange(0, width, 2, device=device) * (-math.log(10_000) / width))

@@ -54,6 +54,7 @@ class EncoderConfig:
     subsampling_channels: int = 256
     depthwise_subsampling: bool = False
     scale_input: bool = True
+    positions: Literal["relative", "rotary"] = "relative"
 
     def __post_init__(self) -> None:
         require_at_least(
@@ -62,6 +63,10 @@ class EncoderConfig:
         require(self.layers <= MAX_LAYERS, f"'layers' must be at most {MAX_LAYERS}, not {self.layers}.")
         require(self.width % 2 == self.width % self.heads == 0, "'width' must be even and divide by 'heads'.")
         require(self.kernel_size % 2 == 1, "'kernel_size' must be odd.")
+        require(
+            self.positions == "relative" or self.width // self.heads % 2 == 0,
+            "Rotary positions need an even 'width' / 'heads'.",
+        )
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 from torch.nn import functional
 
-from newaconf.model.attention import RelativeAttention, relative_positions
+from newaconf.model.attention import RelativeAttention, RotaryAttention, relative_positions, rotary_positions
 from newaconf.model.config import EncoderConfig
 from newaconf.model.convolution import Convolution, Subsampler
 from newaconf.model.dropout import Dropout
@@ -34,14 +34,15 @@ class ConformerLayer(nn.Module):
     def __init__(self, config: EncoderConfig) -> None:
         super().__init__()
         self.feed_forward1 = FeedForward(config.width, config.feed_forward_factor)
-        self.attention = RelativeAttention(config.width, config.heads)
+        attention = RotaryAttention if config.positions == "rotary" else RelativeAttention
+        self.attention = attention(config.width, config.heads)
         self.convolution = Convolution(config.width, config.kernel_size)
         self.feed_forward2 = FeedForward(config.width, config.feed_forward_factor)
         self.norm = nn.LayerNorm(config.width)
         self.dropout = Dropout()
 
     def forward(self, x: Tensor, positions: Tensor, padding: Tensor) -> Tensor:
-        """x is [batch, frames, width], positions [2 * frames, width] and padding [batch, frames]."""
+        """x is [batch, frames, width], positions are as the attention takes them, and padding is [batch, frames]."""
         x = x.add(self.dropout(self.feed_forward1(x)), alpha=0.5)
         x = x + self.dropout(self.attention(x, positions, padding))
         x = x + self.dropout(self.convolution(x, padding))
@@ -52,6 +53,7 @@ class ConformerLayer(nn.Module):
 class Conformer(nn.Module):
     def __init__(self, config: EncoderConfig, mels: int) -> None:
         super().__init__()
+        self.config = config
         self.input_scale = config.width**0.5 if config.scale_input else 1.0
         self.subsampler = Subsampler(config, mels)
         self.dropout = Dropout()
@@ -63,7 +65,11 @@ class Conformer(nn.Module):
         # The residual stream stays float32: scaled, it can pass the range of float16.
         x = self.dropout(x.float() * self.input_scale)
         _, frames, width = x.shape
-        positions = relative_positions(frames, width, x.device)
+        positions = (
+            rotary_positions(frames, width // self.config.heads, x.device)
+            if self.config.positions == "rotary"
+            else relative_positions(frames, width, x.device)
+        )
         padding = padding_mask(lengths, frames)
         halfway = x
         for index, layer in enumerate(self.layers, 1):

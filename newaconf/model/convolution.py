@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from newaconf.model.config import EncoderConfig
 from newaconf.model.frontend import Count
+from newaconf.model.halving import Halving
 from newaconf.model.padding import padding_mask
 
 
@@ -18,10 +19,10 @@ class Subsampler(nn.Module):
         super().__init__()
         self.factor = config.subsampling_factor
         channels, halvings = config.subsampling_channels, self.factor.bit_length() - 1
-        self.stages = nn.ModuleList([nn.Conv2d(1, channels, 3, stride=2, padding=1)])
+        self.stages = nn.ModuleList([Halving(1, channels)])
         groups = channels if config.depthwise_subsampling else 1
         for _ in range(halvings - 1):
-            stage = nn.Conv2d(channels, channels, 3, stride=2, padding=1, groups=groups)
+            stage = Halving(channels, channels, groups)
             self.stages.append(
                 nn.Sequential(stage, nn.Conv2d(channels, channels, 1))
                 if config.depthwise_subsampling
@@ -36,7 +37,7 @@ class Subsampler(nn.Module):
         """[batch, frames, mels] to [batch, frames / factor, width], and the new lengths [batch]."""
         # As zeros, the padding is what a convolution would add to a clip alone.
         x = features.masked_fill(padding_mask(lengths, features.shape[1])[..., None], 0)
-        x = x[..., None].permute(0, 3, 1, 2)
+        x = x[:, None].to(memory_format=torch.channels_last)
         for stage in self.stages:
             x, lengths = stage(x), (lengths + 1) // 2
             with torch.no_grad():  # The ReLU then stops its gradient, with no further pass over these.

@@ -124,7 +124,9 @@ class TrainConfig:
             require(0 <= getattr(self, name) < 1, f"'{name}' must be from 0 to under 1.")
 
 
-def load_config(name: str = "default", assignments: Iterable[str] = (), *, fine_tuning: bool, whisper: bool = False) -> TrainConfig:
+def load_config(
+    name: str = "default", assignments: Iterable[str] = (), *, fine_tuning: bool, whisper: bool = False
+) -> TrainConfig:
     """`name` is a preset, or a YAML file to lay over the default. `assignments` are `section.key=value`."""
     presets = {path.stem: path for path in _PRESET_FOLDER.glob("*.yaml")}
     default = "whisper" if whisper else None if fine_tuning else "scratch"

@@ -60,7 +60,9 @@ class ConformerLearner(Learner):
             gap = gaps.masked_fill(padding_mask(encoded.lengths, gaps.shape[1]), 0).sum()
             return (losses[0] + config.consistency_weight * gap) / 2
         if model.transducer:
-            losses.append(transducer_loss(model.transducer, encoded.frames, frame_counts, targets, target_lengths))
+            losses.append(
+                transducer_loss(model.transducer, encoded.frames, frame_counts, targets, target_lengths)
+            )
         return losses[0] if len(losses) == 1 else losses[1].lerp(losses[0], config.ctc_weight)
 
     def targets(self, text: str) -> Targets:

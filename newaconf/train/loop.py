@@ -73,7 +73,9 @@ class Loop:
             epoch = len(self.progress.epochs)
             remaining = self.schedule.steps(epoch)[len(self.progress.losses) :]
             title = f"Epoch {epoch + 1}/{self.schedule.epochs}"
-            for count, step in enumerate(track(self.feeder.steps(remaining, epoch), title, len(remaining)), 1):
+            for count, step in enumerate(
+                track(self.feeder.steps(remaining, epoch), title, len(remaining)), 1
+            ):
                 self._step(step)
                 late, unsaved = self.processes.first(lambda: self._look_at_clock(deadline))
                 if count == len(remaining):
@@ -146,7 +148,9 @@ class Loop:
         pairs = defaultdict(list)
         for start in range(0, len(mine), _DEV_CLIPS_AT_ONCE):
             some = mine[start : start + _DEV_CLIPS_AT_ONCE]
-            for head, heard in self.learner.transcribe([corpus.audio.read(each.clip) for each in some]).items():
+            for head, heard in self.learner.transcribe(
+                [corpus.audio.read(each.clip) for each in some]
+            ).items():
                 pairs[head] += zip((each.text for each in some), heard, strict=True)
         gathered, failed = self.processes.gather(pairs), [(text, "") for text in corpus.unheard]
         return {

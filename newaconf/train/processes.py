@@ -84,7 +84,9 @@ def joined(device_name: str | None) -> Iterator[Processes]:
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
     # With gloo beside nccl, the processes can confer on the host without waiting for their GPUs.
-    distributed.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
+    distributed.init_process_group(
+        "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE
+    )
     try:
         yield Processes(device, distributed.get_rank(), distributed.get_world_size())
     finally:

@@ -65,8 +65,13 @@ def train(
         processes = stack.enter_context(joined(device))
         check_installed(log_to)
         if init is not None and Path(init).resolve() in (folder.model.resolve(), folder.best.resolve()):
-            raise UserError(f"Training in {out} would replace {init}, which it starts from. Use another folder.")
-        train_set, dev_set = _read_training(train_manifest), read_transcribed(Path(dev_manifest), "score against")
+            raise UserError(
+                f"Training in {out} would replace {init}, which it starts from. Use another folder."
+            )
+        train_set, dev_set = (
+            _read_training(train_manifest),
+            read_transcribed(Path(dev_manifest), "score against"),
+        )
         noises = [] if noise is None else gather_utterances([Path(noise)], Path())
         pretrained = None if init is None else open_any_model(init, language=language)
         inputs = _identify(train_set, dev_set, noises, pretrained) | {"number of processes": processes.count}
@@ -80,7 +85,9 @@ def train(
         texts = [utterance.text for utterance in train_set]
         learner = starting_learner(texts, config, pretrained, None if tokenizer is None else Path(tokenizer))
         if isinstance(learner.model, Model):
-            inputs["tokenizer"] = hashlib.sha256("\n".join(learner.model.tokenizer.pieces).encode()).hexdigest()
+            inputs["tokenizer"] = hashlib.sha256(
+                "\n".join(learner.model.tokenizer.pieces).encode()
+            ).hexdigest()
         del pretrained
 
         processes.first(lambda: stack.enter_context(folder.locked()))
@@ -109,7 +116,9 @@ def train(
             dashboard(log_to if processes.rank == 0 else None, folder.path, settings.as_dict(config))
         )
         try:
-            return Loop(learner.to(processes.device), corpus, added_noise, folder, processes).train_until(deadline, log)
+            return Loop(learner.to(processes.device), corpus, added_noise, folder, processes).train_until(
+                deadline, log
+            )
         except torch.OutOfMemoryError:
             raise UserError(
                 "The GPU is out of memory. Lower batch_seconds, and raise accumulate to match. "

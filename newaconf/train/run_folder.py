@@ -31,7 +31,13 @@ FORMAT_VERSION = 1
 _FIRST_SCRATCH_DEFAULTS = {
     "intermediate_ctc_weight": 0.3,
     "optimiser": {"name": "muon", "learning_rate": 3e-3, "weight_decay": 1e-2},
-    "encoder": {"layers": 6, "width": 96, "kernel_size": 15, "subsampling_channels": 32, "scale_input": False},
+    "encoder": {
+        "layers": 6,
+        "width": 96,
+        "kernel_size": 15,
+        "subsampling_channels": 32,
+        "scale_input": False,
+    },
 }
 
 
@@ -106,7 +112,11 @@ class RunFolder:
         same_inputs = all(begun.inputs.get(name) == value for name, value in inputs.items())
         before, old, now, new = map(_flatten, (begun.settings, begun.defaults, config, defaults))
         changed = [name for name in now if now[name] != before[name]]
-        if same_inputs and changed and all((before[name], now[name]) == (old[name], new[name]) for name in changed):
+        if (
+            same_inputs
+            and changed
+            and all((before[name], now[name]) == (old[name], new[name]) for name in changed)
+        ):
             logger.info("This run keeps the defaults that it began with, for: %s.", ", ".join(changed))
             return begun.settings
         return config

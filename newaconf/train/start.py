@@ -12,13 +12,13 @@ from newaconf.model.config import ModelConfig
 from newaconf.model.network import Model
 from newaconf.model.whisper import Whisper
 from newaconf.settings import require
-from newaconf.train.conformer_learner import ConformerLearner
-from newaconf.train.learner import Learner
-from newaconf.train.whisper_learner import WhisperLearner
 from newaconf.text.normalise import normalise
 from newaconf.text.tokenizer import Tokenizer, train_tokenizer, warn_of_foreign_characters
 from newaconf.train.config import TrainConfig
+from newaconf.train.conformer_learner import ConformerLearner
+from newaconf.train.learner import Learner
 from newaconf.train.transfer import transfer
+from newaconf.train.whisper_learner import WhisperLearner
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +30,9 @@ def starting_learner(
         require(tokenizer_path is None, "A Whisper keeps its own tokenizer. Leave --tokenizer out.")
         return WhisperLearner(pretrained, config)
     require(config.whisper_seconds is None, "'whisper_seconds' needs a Whisper as --init. Remove it.")
-    require(bool(pretrained) or not config.freeze.encoder, "A frozen encoder needs a trained one. Give --init.")
+    require(
+        bool(pretrained) or not config.freeze.encoder, "A frozen encoder needs a trained one. Give --init."
+    )
     return ConformerLearner(starting_model(texts, config, pretrained, tokenizer_path), config)
 
 

@@ -1,6 +1,7 @@
 # Whisper as the Nwāchā Munā paper fine-tunes Whisper-Small. The default when --init is a Whisper.
 epochs: 10
-dropout: 0.2
+# The authors set 0.2 after the layers had been built, so their figures are those of none.
+dropout: 0.0
 best_by: wer
 
 batch_clips: 8

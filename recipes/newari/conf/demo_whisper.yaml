@@ -2,6 +2,5 @@
 whisper_seconds: 4
 epochs: 3
 accumulate: 1
-dropout: 0.0
 optimiser:
   learning_rate: 2.0e-4
