@@ -20,8 +20,9 @@ $(VENV)/.installed-dev: $(VENV)/.installed
 demo: install
 	PATH="$(abspath $(BIN)):$$PATH" recipes/newari/run.sh --demo true
 
+# A file of tests for each core: their models are too small to share out among threads.
 test: lint
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: install-dev
 	$(BIN)/ruff check .

@@ -64,7 +64,9 @@ def averaging(self: loop.Loop, states: list = [], end_epoch=loop.Loop._end_epoch
     metrics = end_epoch(self)
     states[:] = [*states[-3:], {name: each.clone() for name, each in self.model.state_dict().items()}]
     if metrics["epoch"] == self.schedule.epochs:
-        self.model.load_state_dict({name: torch.stack([s[name] for s in states]).mean(0) for name in states[0]})
+        self.model.load_state_dict(
+            {name: torch.stack([s[name] for s in states]).mean(0) for name in states[0]}
+        )
         print(f"  with the last four epochs averaged: {self._score_dev()['ctc'].cer:.2f}")
     return metrics
 

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pytest
 import soundfile
 import torch
 
@@ -13,6 +14,7 @@ from newaconf.text.tokenizer import Tokenizer
 
 ROOT = Path(__file__).resolve().parent.parent
 RATE = 16_000
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 TINY_ENCODER = {"layers": 2, "width": 32, "heads": 2, "kernel_size": 7, "subsampling_channels": 4}
 TONES = {"क": 300, "ख": 700, "ग": 1400, "म": 2600}
 

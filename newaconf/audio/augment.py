@@ -119,4 +119,4 @@ class Augmenter:
         stretcher.preset(1, self._sample_rate)
         stretcher.setTransposeSemitones(semitones)
         stretcher.setTimeFactor(stretch)
-        return stretcher.process(np.ascontiguousarray(samples[None]))[0]
+        return np.asarray(stretcher.process(np.ascontiguousarray(samples[None])))[0]

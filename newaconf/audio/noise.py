@@ -23,4 +23,4 @@ class Noise:
         part = Clip(whole.path, whole.offset + random.uniform(0, spare), seconds) if spare > 0 else whole
         stretch = read_audio(part, self._sample_rate)
         looped = np.resize(stretch - stretch.mean(), length)
-        return looped / np.float32(looped.std() or 1)
+        return (looped / (looped.std() or 1)).astype(np.float32)

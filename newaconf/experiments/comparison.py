@@ -114,14 +114,16 @@ def _notes(name: str, folder: Path, outcomes: Mapping[str, _Outcome]) -> Iterato
         yield f"{title}: of the test clips, {test.failed} failed and {test.cut_short} were cut short."
     run = read_json(path) if (path := folder / "summary.json").is_file() else None
     if run and not run["finished"]:
-        yield f"{title} is **unfinished**: {run['epochs']} of {run['planned_epochs']} epochs. Run again to resume."
+        done = f"{run['epochs']} of {run['planned_epochs']} epochs"
+        yield f"{title} is **unfinished**: {done}. Run again to resume."
     if run and run["skipped_clips"]:
         yield f"{title}: {run['skipped_clips']} clips could not be used; see experiments/{name}/unused.jsonl."
     if name == _PSEUDO and _BASELINE in outcomes:
         labelled = read_manifest(folder / "labels" / "pseudo.jsonl")
         hours = sum(each.duration or 0 for each in labelled) / 3600
         before, after = outcomes[_BASELINE].dev.cer, outcomes[name].dev.cer
+        verdict = "improved" if after < before else "did not improve"
         yield (
-            f"{len(labelled)} pseudo-labelled clips ({hours:.2f} h) "
-            f"{'improved' if after < before else 'did not improve'} dev: CER {before:.2f} without, {after:.2f} with."
+            f"{len(labelled)} pseudo-labelled clips ({hours:.2f} h) {verdict} dev: "
+            f"CER {before:.2f} without them, {after:.2f} with."
         )

@@ -24,13 +24,13 @@ _ZERO_SHOT_TOLERANCE = 2.0
 def comparable_figures(experiment: Path, test_cers: Mapping[str, float]) -> dict[str, float]:
     """The paper's CER for each experiment that has its corpus and its base model.
 
-    No hash of NepConformer is published, and its fine-tunes have its size. Its zero-shot CER tells them apart.
+    NepConformer has no published hash, and its fine-tunes have its size. Zero-shot CER tells them apart.
     """
     splits = [read_sentences(experiment / "data" / f"{split}.jsonl") for split in ("train", "dev", "test")]
     words = sum(len(text.split()) for texts in splits for text in texts)
     if (tuple(map(len, splits)), words) != (_CLIPS, _WORDS):
         return {}
-    figures = {}
+    figures: dict[str, float] = {}
     as_untouched = abs(test_cers.get("zero-shot", 0) - _CONFORMER_CER["zero-shot"]) <= _ZERO_SHOT_TOLERANCE
     if as_untouched and _parameters(experiment / "pretrained") == _NEPCONFORMER_PARAMETERS:
         figures |= _CONFORMER_CER

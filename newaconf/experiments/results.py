@@ -25,9 +25,9 @@ def best_transcripts(experiment: Path) -> Path:
 def write_results(experiment: Path) -> str:
     """Score the transcripts under `experiment/decode`, write the report, and return it."""
     scores = {
-        key: score_file(path)
-        for key in product(_SYSTEMS, get_args(Head), ("dev", "test"))
-        if (path := _transcripts(experiment, *key)).is_file()
+        (system, head, split): score_file(path)
+        for system, head, split in product(_SYSTEMS, get_args(Head), ("dev", "test"))
+        if (path := _transcripts(experiment, system, head, split)).is_file()
     }
     system, head = _best(experiment)
     best = scores[system, head, "test"]
@@ -69,9 +69,9 @@ def _transcripts(experiment: Path, system: str, head: str, split: str) -> Path:
 
 def _best(experiment: Path) -> tuple[str, str]:
     trained = [
-        each
-        for each in product(("model", "fused"), get_args(Head))
-        if all(_transcripts(experiment, *each, split).is_file() for split in ("dev", "test"))
+        (system, head)
+        for system, head in product(("model", "fused"), get_args(Head))
+        if all(_transcripts(experiment, system, head, split).is_file() for split in ("dev", "test"))
     ]
     if not trained:
         raise UserError(f"{experiment} has no test transcripts. Run the recipe with --stage 5 first.")

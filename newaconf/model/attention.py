@@ -1,4 +1,4 @@
-"""Self-attention, with the relative positions of Transformer-XL (Dai et al., 2019) or rotary ones (Su et al., 2021)."""
+"""Self-attention with relative positions (Dai et al., 2019) or rotary ones (Su et al., 2021)."""
 
 import math
 
@@ -71,13 +71,13 @@ class RelativeAttention(nn.Module):
 
 
 def rotary_positions(frames: int, head_width: int, device: torch.device) -> Tensor:
-    """The cosine and the sine [2, frames, 1, head_width / 2] by which each frame turns each pair of values."""
+    """The cosine and sine [2, frames, 1, head_width / 2] by which each frame turns each pair of values."""
     angles = torch.arange(frames, device=device)[:, None, None] * _rates(head_width, device)
     return torch.stack((angles.cos(), angles.sin()))
 
 
 class RotaryAttention(nn.Module):
-    """It adds no term to the scores and drops none out, so that it trains in the fused kernel on any device."""
+    """It adds no term to the scores and drops none out, so it trains in a fused kernel on any device."""
 
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
@@ -94,8 +94,10 @@ class RotaryAttention(nn.Module):
         query, key, value = (
             project(x).unflatten(-1, (self.heads, -1)) for project in (self.query, self.key, self.value)
         )
-        by_head = (each.transpose(1, 2) for each in (_turn(query, positions), _turn(key, positions), value))
-        attended = functional.scaled_dot_product_attention(*by_head, attn_mask=~padding[:, None, None])
+        query, key = _turn(query, positions), _turn(key, positions)
+        attended = functional.scaled_dot_product_attention(
+            query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), ~padding[:, None, None]
+        )
         return self.output(attended.transpose(1, 2).flatten(2))
 
 

@@ -42,7 +42,7 @@ class ConformerLayer(nn.Module):
         self.dropout = Dropout()
 
     def forward(self, x: Tensor, positions: Tensor, padding: Tensor) -> Tensor:
-        """x is [batch, frames, width], positions are as the attention takes them, and padding is [batch, frames]."""
+        """x is [batch, frames, width] and padding [batch, frames]. `positions` are the attention's."""
         x = x.add(self.dropout(self.feed_forward1(x)), alpha=0.5)
         x = x + self.dropout(self.attention(x, positions, padding))
         x = x + self.dropout(self.convolution(x, padding))

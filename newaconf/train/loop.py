@@ -5,6 +5,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from itertools import chain
 from statistics import fmean
 
 import torch
@@ -145,17 +146,16 @@ class Loop:
 
     def _score_dev(self) -> dict[str, Scores]:
         corpus, mine = self.corpus, self.processes.my_part(self.corpus.dev)
-        pairs = defaultdict(list)
+        heard: dict[str, list[str]] = defaultdict(list)
         for start in range(0, len(mine), _DEV_CLIPS_AT_ONCE):
-            some = mine[start : start + _DEV_CLIPS_AT_ONCE]
-            for head, heard in self.learner.transcribe(
-                [corpus.audio.read(each.clip) for each in some]
-            ).items():
-                pairs[head] += zip((each.text for each in some), heard, strict=True)
-        gathered, failed = self.processes.gather(pairs), [(text, "") for text in corpus.unheard]
+            clips = [corpus.audio.read(each.clip) for each in mine[start : start + _DEV_CLIPS_AT_ONCE]]
+            for head, texts in self.learner.transcribe(clips).items():
+                heard[head] += texts
+        said, parts = zip(*self.processes.gather(([each.text for each in mine], heard)), strict=True)
+        references, nothing = list(chain(*said, corpus.unheard)), [""] * len(corpus.unheard)
         return {
-            head: score(*zip(*failed, *(pair for part in gathered for pair in part[head]), strict=True))
-            for head in gathered[0]
+            head: score(references, list(chain(*(part[head] for part in parts), nothing)))
+            for head in parts[0]
         }
 
     def _save(self) -> None:

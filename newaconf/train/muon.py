@@ -17,7 +17,7 @@ _UPDATE_SIZE = 0.2
 
 
 class Muon(torch.optim.Optimizer):
-    """The matrices of a group share their shape. Like a fused optimiser, it does nothing if `found_inf` is 1."""
+    """A group's matrices share their shape. Like a fused optimiser, it does nothing if `found_inf` is 1."""
 
     found_inf = torch.tensor(0.0)
 

@@ -20,7 +20,7 @@ class Optimisers:
         parts = [(len(layers) - index, layer) for index, layer in enumerate(layers)]
         parts += [(len(layers) + 1, module) for module in learner.encoder.stem]
         depths = {weight: depth for depth, part in parts for weight in part.parameters()}
-        self._shares = {
+        self._shares: dict[Tensor, float] = {
             weight: config.layer_decay ** depths.get(weight, 0) for weight in learner.parameters()
         }
         self._in_encoder = depths.keys() if config.head_warmup else ()
@@ -39,7 +39,7 @@ class Optimisers:
             self.each.append(Muon(alike, 0.0, config.weight_decay))
 
     def step(self, learning_rate: float, skip: Tensor, *, heads_only: bool) -> None:
-        """Where the scalar `skip` is true nothing changes. The device decides that, so the host need not wait."""
+        """If the scalar `skip` is true nothing changes. The device reads it, so the host need not wait."""
         for optimiser in self.each:
             for group in optimiser.param_groups:
                 weight = group["params"][0]

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ Value = TypeVar("Value")
 
 # One process may finish reading a large corpus long before another.
 _PATIENCE = timedelta(hours=6)
+_SECONDS_FOR_THE_FIRST = 30
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ class _Sum(torch.autograd.Function):
         return total
 
     @staticmethod
-    def backward(_: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
+    def backward(_: Any, gradient: Tensor) -> Tensor:
         return _Sum.apply(gradient)
 
 
@@ -74,15 +76,35 @@ def joined(device_name: str | None) -> Iterator[Processes]:
     if not distributed.is_torchelastic_launched():
         yield Processes(device)
         return
-    if int(os.environ["RANK"]):
-        logging.getLogger("newaconf").setLevel(logging.CRITICAL)
-        console.quiet = True
-    if device.type == "cuda":
-        wanted, present = int(os.environ["LOCAL_WORLD_SIZE"]), torch.cuda.device_count()
-        if wanted > present:
-            raise UserError(f"{wanted} processes need as many GPUs, and there are {present}. Lower --nproc.")
-        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-        torch.cuda.set_device(device)
+    with _leaving_messages_to_the_first():
+        yield from _in_group(_own_gpu() if device.type == "cuda" else device)
+
+
+@contextmanager
+def _leaving_messages_to_the_first() -> Iterator[None]:
+    if os.environ["RANK"] == "0":
+        yield
+        return
+    logging.getLogger("newaconf").setLevel(logging.ERROR)
+    console.quiet = True
+    try:
+        yield
+    except (UserError, OSError):
+        # If the first process has the same error it reports it and ends, and torchrun stops this one.
+        time.sleep(_SECONDS_FOR_THE_FIRST)
+        raise
+
+
+def _own_gpu() -> torch.device:
+    wanted, present = int(os.environ["LOCAL_WORLD_SIZE"]), torch.cuda.device_count()
+    if wanted > present:
+        raise UserError(f"{wanted} processes need as many GPUs, and there are {present}. Lower --nproc.")
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+    torch.cuda.set_device(device)
+    return device
+
+
+def _in_group(device: torch.device) -> Iterator[Processes]:
     # With gloo beside nccl, the processes can confer on the host without waiting for their GPUs.
     distributed.init_process_group(
         "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE

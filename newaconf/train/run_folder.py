@@ -105,7 +105,7 @@ class RunFolder:
     def settings_to_resume(
         self, config: TrainConfig, defaults: TrainConfig, inputs: Mapping[str, Any]
     ) -> TrainConfig:
-        """The settings that the run here began with, if only the defaults have changed since. Else `config`."""
+        """Those that the run here began with, if only the defaults have changed since. Else `config`."""
         if not self._identity.is_file():
             return config
         begun = self._read_identity()

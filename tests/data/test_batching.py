@@ -24,3 +24,17 @@ def test_epochs_differ_in_their_batches_and_not_only_in_order():
 
 def test_a_clip_over_the_limit_is_a_batch_of_its_own():
     assert sorted_batches([9, 1, 2, 9], 5, None) == [[1, 2], [0], [3]]
+
+
+@pytest.mark.parametrize("parts", [2, 3, 8])
+@pytest.mark.parametrize("clips", [8, 9, 50, 301])
+def test_a_batch_can_be_dealt_out_with_no_part_empty_and_at_most_one_batch_over_the_limit(parts, clips):
+    seconds = np.random.default_rng(clips).uniform(0.5, 12, clips).tolist()
+    batches = shuffled_batches(seconds, 20, None, np.random.default_rng(0), parts)
+    assert sorted(index for batch in batches for index in batch) == list(range(clips))
+    assert min(map(len, batches)) >= parts
+    largest = [
+        max(len(batch[part::parts]) * max(seconds[i] for i in batch[part::parts]) for part in range(parts))
+        for batch in batches
+    ]
+    assert sum(size > 20 for size in largest) <= 1

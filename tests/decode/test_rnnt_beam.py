@@ -12,10 +12,9 @@ from newaconf.decode.search_settings import SearchSettings
 from newaconf.lm.models import load_language_model
 from newaconf.model.config import TransducerConfig
 from tests.decode.searches import PIECES, assert_n_best, exhaustive, tiny_lm
-from tests.helpers import tiny_model
+from tests.helpers import DEVICES, tiny_model
 
 WIDE = SearchSettings(beam=4096, lm_weight=0.7, word_bonus=0.9, unseen_cost=1.3, margin=80)
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 @torch.no_grad()

@@ -4,6 +4,7 @@ import torch
 from newaconf.decode.rnnt_greedy import rnnt_greedy
 from newaconf.model.config import TransducerConfig
 from newaconf.model.transducer import Transducer
+from tests.helpers import DEVICES
 
 
 def frame_by_frame(transducer, frames):
@@ -24,7 +25,7 @@ def frame_by_frame(transducer, frames):
     return pieces
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("start", ["zeros", "blank_row"])
 @pytest.mark.parametrize(("max_symbols", "blank_bias"), [(1, 0.0), (3, 0.0), (3, 0.6), (10, 1.2)])
 @torch.no_grad()

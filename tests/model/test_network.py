@@ -4,18 +4,32 @@ import math
 import pytest
 import torch
 
-from newaconf.model.attention import RelativeAttention, relative_positions
+from newaconf.model.attention import RelativeAttention, RotaryAttention, relative_positions, rotary_positions
 from newaconf.model.config import ModelConfig
 from newaconf.model.convolution import MaskedBatchNorm
 from newaconf.model.dropout import Dropout
+from newaconf.model.halving import Halving
 from newaconf.model.network import Model
 from newaconf.model.padding import pad, padding_mask
 from newaconf.model.spec_augment import SpecAugmentConfig, spec_augment
 from newaconf.text.tokenizer import Tokenizer
 from newaconf.train.config import load_config
+from newaconf.train.conformer_learner import ConformerLearner
 from tests.helpers import noise, tiny_model
 
 CPU = torch.device("cpu")
+
+
+def test_five_layers_and_the_subsampler_are_the_parameters_of_the_authors_frozen_run():
+    freeze = ["freeze={encoder: true, except_top_layers: 5, except_subsampler: true}"]
+    preset = load_config("paper", freeze, fine_tuning=False)
+    with torch.device("meta"):
+        model = Model(
+            ModelConfig(preset.frontend, preset.encoder),
+            Tokenizer.from_pieces(["<unk>", *map(str, range(127))]),
+        )
+    learning = (each for each in ConformerLearner(model, preset).parameters() if each.requires_grad)
+    assert sum(each.numel() for each in learning) == 9_881_729
 
 
 def test_the_papers_preset_has_nepconformers_size():
@@ -27,9 +41,14 @@ def test_the_papers_preset_has_nepconformers_size():
 
 @pytest.mark.parametrize("edges", ["reflect", "zeros"])
 @pytest.mark.parametrize(("factor", "depthwise"), [(2, False), (4, False), (8, False), (8, True)])
+@pytest.mark.parametrize("positions", ["relative", "rotary"])
 @torch.no_grad()
-def test_a_clip_is_encoded_alike_alone_and_beside_others_whatever_the_padding_holds(edges, factor, depthwise):
-    model = tiny_model(edges=edges, subsampling_factor=factor, depthwise_subsampling=depthwise)
+def test_a_clip_is_encoded_alike_alone_and_beside_others_whatever_the_padding_holds(
+    edges, factor, depthwise, positions
+):
+    model = tiny_model(
+        edges=edges, subsampling_factor=factor, depthwise_subsampling=depthwise, positions=positions
+    )
     sizes = [1, 159, 160, 257, 641, 1599, 1600, 1601, 3333, 8000]
     clips = [torch.from_numpy(noise(size, size)) for size in sizes] + [torch.zeros(3000)]
     audio, lengths = pad(clips, CPU)
@@ -93,6 +112,42 @@ def test_plain_and_fused_attention_equal_the_formula(frames, training):
     torch.testing.assert_close(found[0], expected)
 
 
+def test_the_gradient_of_relative_attention_is_the_numerical_one():
+    torch.manual_seed(0)
+    attention, padding = RelativeAttention(4, 2).double(), padding_mask(torch.tensor([3, 2]), 3)
+    inputs = (torch.randn(2, 3, 4).double().requires_grad_(), torch.randn(6, 4).double().requires_grad_())
+    assert torch.autograd.gradcheck(lambda x, positions: attention(x, positions, padding), inputs)
+
+
+@torch.no_grad()
+def test_rotary_attention_turns_each_key_by_its_distance_from_the_query():
+    torch.manual_seed(0)
+    attention, x = RotaryAttention(8, 2), torch.randn(5, 8)
+    query, key, value = (
+        layer(attention.norm(x)).view(5, 2, 4) for layer in (attention.query, attention.key, attention.value)
+    )
+    scores = torch.empty(2, 5, 5)
+    for i in range(5):
+        for j in range(5):
+            turns = [torch.tensor([[0.0, -1], [1, 0]]) * (j - i) * rate for rate in (1, 0.01)]
+            scores[:, i, j] = (query[i] * (key[j] @ torch.block_diag(*turns).matrix_exp().T)).sum(-1) / 2
+    expected = attention.output(torch.einsum("hij,jhd->ihd", scores.softmax(-1), value).flatten(1))
+    found = attention(x[None], rotary_positions(5, 4, CPU), torch.zeros(1, 5, dtype=torch.bool))
+    torch.testing.assert_close(found[0], expected)
+
+
+@pytest.mark.parametrize("frames", [1, 2, 3, 8, 9])
+@pytest.mark.parametrize("mels", [1, 4, 5])
+def test_the_subsamplers_own_gradient_equals_torchs(frames, mels):
+    torch.manual_seed(0)
+    halving, x = Halving(3, 5), torch.randn(2, 3, frames, mels, requires_grad=True)
+    ours, theirs = (
+        torch.autograd.grad(y.sin().sum(), [x, *halving.parameters()])
+        for y in (halving(x), torch.nn.Conv2d.forward(halving, x))
+    )
+    torch.testing.assert_close(ours, theirs)
+
+
 def test_dropout_drops_its_share_everywhere_and_keeps_the_mean():
     torch.manual_seed(0)
     dropout, x = Dropout(), torch.ones(100_001, 4)[:, :3]
@@ -100,6 +155,7 @@ def test_dropout_drops_its_share_everywhere_and_keeps_the_mean():
     y = dropout(x)
     torch.testing.assert_close((y == 0).float().mean(0), torch.full([3], 0.25), atol=0.005, rtol=0)
     assert y.unique().tolist() == pytest.approx([0, 4 / 3])
+    assert ((y == 0) & (dropout(x) == 0)).float().mean().item() == pytest.approx(0.25**2, abs=0.005)
     assert torch.equal(copy.copy(dropout).eval()(x), x)
 
 

@@ -16,10 +16,9 @@ from newaconf.model.danda import punctuate
 from newaconf.port import releases
 from newaconf.port.source import open_model
 from newaconf.text.tokenizer import Tokenizer
-from tests.helpers import RATE, read_jsonl
+from tests.helpers import DEVICES, RATE, read_jsonl
 from tests.port.archives import Archive, tensors_from_keys
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 CTC = "ctc_decoder.decoder_layers.0"
 
 

@@ -8,10 +8,9 @@ import newaconf
 from newaconf.audio.read import Clip, read_audio
 from newaconf.model.frontend import LogMel
 from newaconf.model.padding import pad
-from tests.helpers import RATE, read_jsonl
+from tests.helpers import DEVICES, RATE, read_jsonl
 
 CHECKPOINTS = ["nepconformer/small.nemo", "nepconformer/small.ckpt", "nemo3/small.nemo"]
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 @pytest.mark.parametrize("name", CHECKPOINTS)

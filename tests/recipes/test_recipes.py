@@ -1,29 +1,13 @@
-import os
 import re
 import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import soundfile
 
 from newaconf.model.folder import load_model, save_model
 from newaconf.scoring.rates import score_file
-from tests.helpers import RATE, ROOT, read_jsonl, snapshot, tiny_model, tone_corpus, write_jsonl
-
-
-def run(recipe, *options, cwd):
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    command = [ROOT / "recipes" / recipe / "run.sh", *map(str, options)]
-    environment = os.environ | {"PATH": path, "HF_HUB_OFFLINE": "1"}
-    return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, encoding="utf-8")
-
-
-def final_cer(done):
-    assert done.returncode == 0, done.stderr
-    return float(re.fullmatch(r"Test CER (\S+), WER \S+", done.stdout.splitlines()[-1])[1])
-
+from tests.helpers import RATE, read_jsonl, snapshot, tiny_model, tone_corpus, write_jsonl
+from tests.recipes.running import final_cer, run
 
 CORPUS, EXP = "मेरो corpus $(x)", "my exp"
 OPTIONS = ["--corpus", CORPUS, "--pretrained", "source", "--exp-dir", EXP, "--config", "short.yaml"]
@@ -51,6 +35,7 @@ def test_it_goes_on_past_a_failed_clip_and_counts_it(finished):
     assert re.search(
         r"\| trained \| ctc \| test \|.*\| 9 \| 1 \|", (finished / EXP / "RESULTS.md").read_text()
     )
+    assert "data:audio/mpeg" in (finished / EXP / "report.html").read_text("utf-8")
     assert {path.name for path in finished.iterdir()} == {CORPUS, EXP, "source", "short.yaml"}
 
 
@@ -155,6 +140,10 @@ def test_overwriting_trains_again_and_takes_the_old_results_away(work):
         (["--stage", 3, "--stop-stage", 1], "comes before"),
         (["--demo", "yes"], "--demo true or --demo false"),
         (["--head", "both"], "ctc, rnnt or hybrid"),
+        (["--experiments", "zero-shot,frozn"], "no experiment 'frozn'"),
+        (["--experiments", "frozen", "--unlabelled", "."], "for the semi-supervised"),
+        (["--unlabelled", "gone"], "gone does not exist"),
+        (["--max-hours", "1;system(1)"], "--max-hours takes a number"),
         (["corpus"], "not an option"),
         (["--stage", 3], "--stage 0 first"),
         ([], "Cannot fetch ilprl-docse/Nwacha_Muna_A_Newari_ASR_Dataset"),
@@ -172,13 +161,17 @@ def test_help_lists_stages_and_options(tmp_path):
     assert re.search(r"3: fine-tune.*--stop-stage.*--pretrained[^\n]*default: none", done.stdout, re.DOTALL)
 
 
-def test_the_demo_learns_sentences_that_it_did_not_train_on(tmp_path):
-    done = run("newari", "--demo", "true", cwd=tmp_path)
-    assert final_cer(done) < 30
-    assert score_file(tmp_path / "exp/demo/decode/model/ctc/test.jsonl").cer < 30
-    assert "- 0.0% of the test sentences" in done.stdout
-    assert "| pretrained, untouched | ctc | test |" in done.stdout
-    assert sum(map(len, snapshot(ROOT / "recipes/newari/demo").values())) <= 3_000_000
+def test_slurm_is_asked_for_a_gpu_for_each_process_and_runs_the_heavy_commands(work):
+    (work / "bin").mkdir()
+    (work / "bin/srun").write_text(
+        '#!/bin/bash\necho "$*" >> srun.log\nwhile [[ $1 == --* ]]; do shift; done\nexec "$@"\n'
+    )
+    (work / "bin/srun").chmod(0o755)
+    options = ["--stage", 3, "--stop-stage", 4, "--cmd", "slurm", "--nproc", 2, "--overwrite", "true"]
+    assert run("nepali", *OPTIONS, *options, cwd=work).returncode == 0
+    asked = re.findall(r"--gpus-per-node=(\d).* newaconf (\w+)", (work / "srun.log").read_text())
+    assert asked == [("2", "train"), ("1", "tune")]
+    assert "2 × CPU" in (work / EXP / "summary.json").read_text("utf-8")
 
 
 @pytest.mark.slow

@@ -47,7 +47,7 @@ def test_a_key_given_twice_is_refused(tmp_path):
 
 def test_the_papers_schedule_on_a_corpus_of_the_papers_size():
     config = load_config("paper", fine_tuning=True)
-    schedule = Schedule([16.7] * 75 + [3.2] * 4500, config, width=256)
+    schedule = Schedule(lambda _: [16.7] * 75 + [3.2] * 4500, config, width=256)
     assert (config.precision, config.keep_tokenizer, schedule.total_steps) == ("fp32", True, 7200)
     assert [sum(map(len, step)) for step in schedule.steps(0)[:-1]].count(64) >= 70
     rates = [schedule.learning_rate(step) for step in (1499, 3000, 5100, 7200)]
@@ -56,7 +56,7 @@ def test_the_papers_schedule_on_a_corpus_of_the_papers_size():
 
 @pytest.mark.parametrize(("clips", "epochs"), [(20, 100), (1200, 50), (30_000, 30)])
 def test_the_default_schedule_follows_the_corpus(clips, epochs):
-    schedule = Schedule([4.0] * clips, load_config(fine_tuning=True), width=256)
+    schedule = Schedule(lambda _: [4.0] * clips, load_config(fine_tuning=True), width=256)
     assert schedule.epochs == epochs
     assert max(range(schedule.total_steps), key=schedule.learning_rate) == pytest.approx(
         schedule.total_steps / 10, abs=1

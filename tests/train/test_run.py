@@ -5,14 +5,15 @@ import sys
 import numpy as np
 import pytest
 import soundfile
-import yaml
 
 from newaconf.model.folder import load_model, save_model
-from newaconf.train import loop
+from newaconf.train import audio_store, loop
+from newaconf.train.conformer_learner import ConformerLearner
 from newaconf.train.run_folder import RunFolder
 from tests.helpers import (
+    DEVICES,
     RATE,
-    TINY_ENCODER,
+    ROOT,
     noise,
     read_jsonl,
     snapshot,
@@ -22,34 +23,13 @@ from tests.helpers import (
 )
 
 
-@pytest.fixture
-def train(cli, tmp_path, monkeypatch):
-    """`newaconf train` in a folder that holds a corpus of tones."""
-    tone_corpus(tmp_path / "work/data", 12)
-    tone_corpus(tmp_path / "work/data", 6, seed=1, name="dev")
-    settings = {"epochs": 3, "batch_seconds": 4, "encoder": TINY_ENCODER}
-    (tmp_path / "work/tiny.yaml").write_text(yaml.safe_dump(settings))
-    monkeypatch.chdir(tmp_path / "work")
-
-    def run(*options, out="exp", config="tiny.yaml", device="cpu"):
-        inputs = ["--train", "data/train.jsonl", "--dev", "data/dev.jsonl", "--config", config]
-        return cli("train", *inputs, "--out", out, "--device", device, *options)
-
-    return run
-
-
-@pytest.fixture
-def work(tmp_path):
-    return tmp_path / "work"
-
-
 def assert_same_run(first, second):
     assert snapshot(first / "model") == snapshot(second / "model")
     logs = ([row | {"minutes": 0} for row in read_jsonl(run / "metrics.jsonl")] for run in (first, second))
     assert next(logs) == next(logs)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("device", DEVICES)
 def test_it_learns_and_its_dev_cer_is_what_score_gives(train, cli, work, device):
     tone_corpus(work / "data", 60)
     save_model(tiny_model(), work / "start")
@@ -76,6 +56,8 @@ def test_the_model_is_the_best_epoch_and_not_the_last(train, work, monkeypatch):
 
 
 def test_a_run_stopped_at_every_step_and_moved_ends_as_an_unbroken_one(train, work, tmp_path, monkeypatch):
+    with (work / "tiny.yaml").open("a") as settings:
+        settings.write("augmentation: {dynamic: true, speed_change: 0.1, noisy_share: 0.5}")
     train(out=tmp_path / "unbroken")
     assert "Stopped at the time limit, at step 1 of" in train("--max-hours", 0).err
     assert load_model(work / "exp/model").config.encoder.width == 32
@@ -202,3 +184,78 @@ def test_without_torchaudio_only_a_transducer_is_refused_and_it_says_what_to_ins
     monkeypatch.setitem(sys.modules, "torchaudio.functional", None)
     assert "pip install" in train("--head", "hybrid").err
     assert train().status == 0
+
+
+def test_a_run_begun_by_the_first_release_resumes_with_the_same_command(train, work):
+    shutil.copytree(ROOT / "tests/train/format_1", work, dirs_exist_ok=True)
+    (work / "run").rename(work / "exp")
+    began = read_jsonl(work / "exp/metrics.jsonl")
+    outcome = train(config="settings.yaml")
+    assert "Resuming at step 4" in outcome.err
+    metrics = read_jsonl(work / "exp/metrics.jsonl")
+    assert metrics[:1] == began
+    # That release went on to these losses. Its dropout is off, since the masks are now drawn otherwise.
+    assert [row["loss"] for row in metrics[1:]] == pytest.approx([62.34883, 61.22427], rel=1e-5)
+    assert "differs from this one in: seed" in train("--set", "seed=1", config="settings.yaml").err
+
+
+def test_several_manifests_train_as_one(train, work):
+    rows = read_jsonl(work / "data/train.jsonl")
+    train(out="whole")
+    write_jsonl(work / "data/train.jsonl", rows[:5])
+    (work / "more").mkdir()
+    moved = [row | {"audio_filepath": f"../data/{row['audio_filepath']}"} for row in rows[5:]]
+    train(
+        "--train",
+        write_jsonl(work / "more/rest.jsonl", moved),
+        "--train",
+        write_jsonl(work / "none.jsonl", []),
+    )
+    assert_same_run(work / "exp", work / "whole")
+
+
+def test_clips_beyond_the_store_are_read_again_and_train_alike(train, work, monkeypatch):
+    train(out="stored")
+    monkeypatch.setattr(audio_store, "_MOST_BYTES", 200_000)
+    train()
+    assert_same_run(work / "exp", work / "stored")
+
+
+def test_augmentation_reaches_training_clips_and_never_dev(train, work, monkeypatch):
+    heard, transcribe = [], ConformerLearner.transcribe
+    monkeypatch.setattr(
+        ConformerLearner, "transcribe", lambda self, clips: heard.append(clips) or transcribe(self, clips)
+    )
+    (work / "noises").mkdir()
+    soundfile.write(work / "noises/hiss.wav", noise(RATE), RATE)
+    options = ["--set", "augmentation={static: true, dynamic: true}", "--set", "epochs=1"]
+    assert "on 60 clips" in train(*options, "--noise", "noises").err
+    dev = [soundfile.read(work / f"data/dev{number}.wav", dtype="float32")[0] for number in range(6)]
+    assert [clip.tobytes() for clip in heard[0]] == [clip.tobytes() for clip in dev]
+    assert "differs from this one in: noise" in train(*options).err
+    train(*options, out="gaussian")
+    assert snapshot(work / "gaussian/model") != snapshot(work / "exp/model")
+
+
+def test_a_clip_that_a_higher_speed_would_leave_too_short_is_used_as_it_is(train, work):
+    soundfile.write(work / "data/tight.wav", noise(RATE), RATE)
+    write_jsonl(work / "data/train.jsonl", [{"audio_filepath": "tight.wav", "text": "कखगम" * 6}])
+    save_model(tiny_model(), work / "start")
+    train("--init", "start", "--set", "augmentation.static=true", "--set", "epochs=1", config="default")
+    assert read_jsonl(work / "exp/metrics.jsonl")[0]["skipped_steps"] == 0
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--set", "freeze.encoder=true"], "Give --init"),
+        (["--set", "freeze.except_top_layers=1"], "Nothing is frozen"),
+        (["--set", "whisper_seconds=5"], "needs a Whisper"),
+        (["--noise", "data", "--set", "augmentation.noisy_share=0"], "No setting would add the noise"),
+        (["--noise", "gone", "--set", "augmentation.static=true"], "gone: No such file"),
+    ],
+)
+def test_settings_that_could_have_no_effect_are_refused(train, options, message):
+    outcome = train(*options)
+    assert outcome.status == 1
+    assert message in outcome.err

@@ -1,20 +1,19 @@
 import copy
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from newaconf.model.config import TransducerConfig
-from newaconf.model.spec_augment import SpecAugmentConfig
-from newaconf.train.config import OptimiserConfig, TrainConfig
-from newaconf.train.examples import Example
+from newaconf.train.config import FreezeConfig, OptimiserConfig, TrainConfig
 from newaconf.train.muon import Muon
-from newaconf.train.stepper import Stepper, choose_precision
-from tests.helpers import noise, tiny_model
+from newaconf.train.stepper import choose_precision
+from tests.helpers import DEVICES, noise, tiny_model
+from tests.train.steps import UNMASKED, first_gradient, make_step, make_stepper
 
-BATCH = [Example(noise(6000, 1), [2, 3, 3]), Example(noise(4000, 2), [4])]
-UNMASKED = SpecAugmentConfig(frequency_masks=0, time_masks=0)
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+BATCH = [(noise(6000, 1), [2, 3, 3]), (noise(4000, 2), [4])]
 
 
 def learnt(stepper):
@@ -24,45 +23,104 @@ def learnt(stepper):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
-@pytest.mark.parametrize(
-    "bad", [Example(np.full(4000, np.nan, np.float32), [2]), Example(noise(1000), [2, 2])]
-)
+@pytest.mark.parametrize("bad", [(np.full(4000, np.nan, np.float32), [2]), (noise(1000), [2, 2])])
 def test_a_non_finite_batch_changes_nothing_and_learning_goes_on(device, precision, bad):
-    config = TrainConfig(precision=precision, optimiser=OptimiserConfig("muon"), spec_augment=UNMASKED)
-    stepper = Stepper(tiny_model(transducer=TransducerConfig(16, 1, 16)).to(device), config)
-    losses = [stepper.step([BATCH], 3e-3) for _ in range(3)]
+    config = replace(UNMASKED, precision=precision, optimiser=OptimiserConfig("muon"))
+    stepper = make_stepper(tiny_model(transducer=TransducerConfig(16, 1, 16)).to(device), config)
+    losses = [stepper.step(make_step(BATCH), 3e-3) for _ in range(3)]
     before = learnt(stepper)
-    assert stepper.step([BATCH, [bad]], 3e-3) is None
+    assert stepper.step(make_step(BATCH, [bad]), 3e-3).isnan()
     torch.testing.assert_close(learnt(stepper), before, atol=0, rtol=0)
-    assert stepper.step([BATCH], 3e-3) < losses[-1]
+    assert stepper.step(make_step(BATCH), 3e-3) < losses[-1]
 
 
 def test_an_fp16_overflow_lowers_the_scale_until_steps_succeed():
-    stepper = Stepper(tiny_model(), TrainConfig(precision="fp16"))
+    stepper = make_stepper(tiny_model(), TrainConfig(precision="fp16"))
     stepper.scaler = torch.amp.GradScaler("cpu", init_scale=2.0**20)
-    losses = [stepper.step([BATCH], 1e-3) for _ in range(16)]
-    assert losses[0] is None
-    assert losses[-1] is not None
+    losses = [stepper.step(make_step(BATCH), 1e-3) for _ in range(16)]
+    assert losses[0].isnan()
+    assert losses[-1].isfinite()
 
 
 def test_accumulated_batches_give_the_mean_over_their_clips():
-    config = TrainConfig(spec_augment=UNMASKED, optimiser=OptimiserConfig(max_gradient_norm=1e9))
+    def first_step(*batches):
+        return first_gradient(make_stepper(tiny_model()), make_step(*batches))
 
-    def first_step(batches):
-        stepper = Stepper(tiny_model(), config)
-        loss = stepper.step(batches, 1e-3)
-        momenta = [state["exp_avg"].flatten() for state in stepper.optimisers[0].state.values()]
-        return torch.cat([torch.tensor([loss]), *momenta])
-
-    expected = (2 * first_step([BATCH]) + first_step([BATCH[:1]])) / 3
-    torch.testing.assert_close(first_step([BATCH, BATCH[:1]]), expected)
+    expected = (2 * first_step(BATCH) + first_step(BATCH[:1])) / 3
+    torch.testing.assert_close(first_step(BATCH, BATCH[:1]), expected)
 
 
 def test_the_gradient_is_clipped():
-    stepper = Stepper(tiny_model(), TrainConfig(optimiser=OptimiserConfig(beta1=0, max_gradient_norm=0.5)))
-    stepper.step([BATCH], 1e-3)
-    gradient = torch.cat([state["exp_avg"].flatten() for state in stepper.optimisers[0].state.values()])
-    assert gradient.norm().item() == pytest.approx(0.5, rel=1e-4)
+    stepper = make_stepper(
+        tiny_model(), TrainConfig(optimiser=OptimiserConfig(beta1=0, max_gradient_norm=0.5))
+    )
+    assert first_gradient(stepper, make_step(BATCH))[1:].norm().item() == pytest.approx(0.5, rel=1e-4)
+
+
+def test_a_step_reads_no_value_back_from_its_tensors():
+    """On a GPU, each of these operations would make the host wait."""
+    called = set()
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+            called.add(operation.overloadpacket.__name__)
+            return operation(*arguments, **options or {})
+
+    # Dropout is off, because on a CPU it draws where its mask starts.
+    stepper = make_stepper(tiny_model(), TrainConfig(dropout=0, optimiser=OptimiserConfig("muon")))
+    step = make_step(BATCH, BATCH)
+    with Recorder():
+        stepper.step(step, 1e-3)
+    assert {"_ctc_loss_backward", "_fused_adamw_", "baddbmm"} <= called
+    assert not called & {"_local_scalar_dense", "nonzero", "masked_select", "is_nonzero", "equal"}
+
+
+def changed_parts(config, **options):
+    """The parts of a three-layer hybrid in which any weight or statistic moves."""
+    model = tiny_model(layers=3, transducer=TransducerConfig(16, 1, 16))
+    before, stepper = copy.deepcopy(model.state_dict()), make_stepper(model, config)
+    for _ in range(2):
+        stepper.step(make_step(BATCH), 1e-2, **options)
+    names = (name for name, tensor in model.state_dict().items() if not tensor.equal(before[name]))
+    return {name.removeprefix("encoder.").removeprefix("layers.").partition(".")[0] for name in names}
+
+
+@pytest.mark.parametrize("optimiser", ["adamw", "muon"])
+@pytest.mark.parametrize(
+    ("freeze", "learning"),
+    [
+        (FreezeConfig(), {"subsampler", "0", "1", "2"}),
+        (FreezeConfig(True), set()),
+        (FreezeConfig(True, except_top_layers=2), {"1", "2"}),
+        (FreezeConfig(True, except_top_layers=1, except_subsampler=True), {"subsampler", "2"}),
+    ],
+)
+def test_frozen_parts_keep_their_weights_and_statistics(optimiser, freeze, learning):
+    config = TrainConfig(freeze=freeze, optimiser=OptimiserConfig(optimiser))
+    assert changed_parts(config) == {"ctc_head", "transducer", *learning}
+
+
+def test_a_frozen_encoder_gives_in_training_what_it_gives_in_use():
+    model = tiny_model()
+    audio, lengths = make_step(BATCH).batches[0][:2]
+    expected = model(audio, lengths).frames
+    make_stepper(model, TrainConfig(freeze=FreezeConfig(True), dropout=0.5)).learner.train()
+    torch.testing.assert_close(model(audio, lengths).frames, expected)
+
+
+def test_each_layer_learns_at_a_share_of_the_rate_above_it():
+    """Adam's first step moves every weight that has a gradient by exactly its rate."""
+    model = tiny_model(layers=3)
+    parts = [
+        model.ctc_head,
+        *(layer.norm for layer in model.encoder.layers[::-1]),
+        model.encoder.subsampler.output,
+    ]
+    before = [part.bias.clone() for part in parts]
+    config = TrainConfig(optimiser=OptimiserConfig(layer_decay=0.5, weight_decay=0))
+    make_stepper(model, config).step(make_step(BATCH), 0.1)
+    moved = [(part.bias - old).abs().max().item() for part, old in zip(parts, before, strict=True)]
+    assert moved == pytest.approx([0.1, 0.05, 0.025, 0.0125, 0.00625], rel=1e-3)
 
 
 @pytest.mark.parametrize(("capability", "precision"), [((7, 5), "fp16"), ((8, 0), "bf16"), ((9, 0), "bf16")])
@@ -76,7 +134,8 @@ def test_muon_follows_torchs_to_the_precision_of_its_bfloat16():
     def trained(optimiser, **options):
         torch.manual_seed(0)
         matrices = [torch.nn.Parameter(torch.ones(shape)) for shape in ((8, 32), (32, 8), (8, 32))]
-        stepper = optimiser(matrices, lr=0.1, weight_decay=0.2, **options)
+        groups = [{"params": matrices[::2]}, {"params": matrices[1:2]}]
+        stepper = optimiser(groups, lr=0.1, weight_decay=0.2, **options)
         for _ in range(3):
             for matrix in matrices:
                 matrix.grad = torch.randn_like(matrix)

@@ -7,6 +7,7 @@ from newaconf.model.config import TransducerConfig
 from newaconf.model.transducer import Transducer
 from newaconf.train import transducer_loss as module
 from newaconf.train.transducer_loss import transducer_loss
+from tests.helpers import DEVICES
 
 
 def sum_over_alignments(transducer, frames, target):
@@ -24,7 +25,7 @@ def sum_over_alignments(transducer, frames, target):
     return -torch.stack(paths).logsumexp(0)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("max_values", [1, 300, 1 << 26])
 def test_loss_and_gradient_equal_brute_force_however_it_is_cut(monkeypatch, device, max_values):
     monkeypatch.setattr(module, "_MAX_VALUES", max_values)

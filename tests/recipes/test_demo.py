@@ -1,0 +1,35 @@
+import nbclient
+import nbformat
+import pytest
+
+from newaconf.scoring.rates import score_file
+from tests.helpers import ROOT, snapshot
+from tests.recipes.running import final_cer, run
+
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("demo")
+    return folder, run("newari", "--demo", "true", cwd=folder)
+
+
+def test_the_demo_learns_sentences_that_it_did_not_train_on(demo):
+    folder, done = demo
+    assert final_cer(done) < 30
+    assert score_file(folder / "exp/demo/decode/model/ctc/test.jsonl").cer < 30
+    assert "- 0.0% of the test sentences" in done.stdout
+    assert "| pretrained, untouched | ctc | test |" in done.stdout
+    assert sum(map(len, snapshot(ROOT / "recipes/newari/demo").values())) <= 3_000_000
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem)
+def test_a_notebook_runs_on_the_demo_and_draws(demo, path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    notebook = nbformat.read(path, 4)
+    assert not any(cell.get("outputs") for cell in notebook.cells)
+    working = demo[0] / "notebooks"
+    working.mkdir(exist_ok=True)
+    nbclient.execute(notebook, cwd=working, timeout=600)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    assert any("image/png" in output.get("data", ()) for output in outputs)
+    assert not any("missing from font" in output.get("text", "") for output in outputs)

@@ -1,0 +1,145 @@
+import json
+import shutil
+
+import jiwer
+import numpy as np
+import pytest
+import soundfile
+
+from newaconf.experiments import paper
+from newaconf.experiments.comparison import write_comparison
+from newaconf.model.folder import load_model, save_model
+from tests.helpers import RATE, read_jsonl, snapshot, tiny_model, tone_corpus, write_jsonl
+from tests.recipes.running import final_cer, run
+from tests.whispers import tiny_whisper
+
+OPTIONS = ["--corpus", "corpus", "--pretrained", "source", "--exp-dir", "my exp", "--config", "short.yaml"]
+ROWS = {
+    "zero-shot": "Zero-shot",
+    "fine-tuned": "Fine-tuned",
+    "fused": "Fine-tuned, with 5-gram",
+    "frozen": "Encoder frozen",
+    "augmented": "Static augmentation",
+    "semi-supervised": "With pseudo-labels",
+    "whisper": "Whisper",
+    "whisper-augmented": "Whisper, dynamic augmentation",
+}
+
+
+def table(report):
+    lines = [line.strip("|").split("|") for line in report.splitlines() if line.startswith("| ")]
+    header, *rows = ([cell.strip() for cell in line] for line in lines)
+    return {row[0]: dict(zip(header, row, strict=True)) for row in rows}
+
+
+def spaced(manifest):
+    """Each tone as a word, since a pseudo-label needs two."""
+    return write_jsonl(manifest, [row | {"text": " ".join(row["text"])} for row in read_jsonl(manifest)])
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("experiments")
+    for seed, (split, count) in enumerate({"train": 40, "dev": 6, "test": 6}.items()):
+        spaced(tone_corpus(folder / "corpus", count, seed, split))
+    clips = read_jsonl(tone_corpus(folder / "unused", 6, seed=9))
+    parts = [
+        each
+        for row in clips
+        for each in (soundfile.read(folder / "unused" / row["audio_filepath"])[0], np.zeros(2 * RATE))
+    ]
+    (folder / "raw").mkdir()
+    soundfile.write(folder / "raw/radio.wav", np.concatenate(parts), RATE)
+    shutil.copy(folder / "corpus/test0.wav", folder / "raw/leaked.wav")
+    save_model(tiny_model(), folder / "source")
+    tiny_whisper(folder / "whisper")
+    (folder / "short.yaml").write_text(
+        "{epochs: 10, batch_seconds: 6, optimiser: {name: muon, learning_rate: 0.01}, spec_augment: {frequency_masks: 0}}"
+    )
+    (folder / "once.yaml").write_text("epochs: 1")
+    more = ["--unlabelled", "raw", "--whisper", "whisper", "--whisper-config", "once.yaml"]
+    final_cer(run("newari", *OPTIONS, "--experiments", "paper", *more, cwd=folder))
+    return folder
+
+
+@pytest.fixture
+def work(finished, tmp_path):
+    return shutil.copytree(finished, tmp_path / "moved")
+
+
+def test_every_row_has_its_own_folder_its_report_and_the_score_that_jiwer_gives(finished):
+    report = (finished / "my exp/RESULTS.md").read_text("utf-8")
+    rows = table(report)
+    assert list(rows) == list(ROWS.values())
+    for name, title in ROWS.items():
+        heard = read_jsonl(finished / "my exp/experiments" / name / "test.jsonl")
+        cer = jiwer.cer([row["text"] for row in heard], [row["pred_text"] for row in heard])
+        assert rows[title]["Test CER"] == f"{100 * cer:.2f}"
+        assert (finished / "my exp" / rows[title]["Errors"].partition("(")[2][:-1]).is_file()
+    assert float(rows["Fine-tuned"]["Test CER"]) < 20 < float(rows["Zero-shot"]["Test CER"])
+    assert "Paper's CER" not in report
+
+
+def test_each_experiment_trains_as_its_name_says(finished):
+    folder = finished / "my exp/experiments"
+    runs = {path.parent.name: json.loads(path.read_bytes())["settings"] for path in folder.glob("*/run.json")}
+    assert {name for name, run in runs.items() if run["augmentation"]["static"]} == {"augmented"}
+    assert {name for name, run in runs.items() if run["augmentation"]["dynamic"]} == {"whisper-augmented"}
+    source = load_model(finished / "source").encoder.state_dict()
+    frozen = load_model(folder / "frozen/model").encoder.state_dict()
+    assert all(frozen[name].equal(tensor) for name, tensor in source.items())
+
+
+def test_pseudo_labels_join_the_training_set_but_a_copy_of_a_test_clip_does_not(finished):
+    folder = finished / "my exp/experiments"
+    kept = read_jsonl(folder / "semi-supervised/labels/pseudo.jsonl")
+    assert {row["audio_filepath"].rpartition("/")[2] for row in kept} == {"radio.wav"}
+    steps = [
+        read_jsonl(folder / name / "metrics.jsonl")[-1]["step"] for name in ("fine-tuned", "semi-supervised")
+    ]
+    assert steps[0] < steps[1]
+    assert f"- {len(kept)} pseudo-labelled clips" in (finished / "my exp/RESULTS.md").read_text("utf-8")
+
+
+def test_experiments_chosen_by_name_join_the_table_and_whisper_is_skipped_offline(work):
+    for name in ("experiments/whisper", "pretrained-whisper"):
+        shutil.rmtree(work / "my exp" / name)
+    before = snapshot(work / "my exp/experiments/augmented")
+    options = ["--stage", 3, "--experiments", "frozen-top,frozen-rnnt,whisper", "--top-layers", 1]
+    done = run("newari", *OPTIONS, *options, cwd=work, HF_HOME=str(work / "empty"))
+    rows = table(done.stdout)
+    assert len(rows) == 10
+    assert rows["Whisper"]["Dev CER"] == "skipped"
+    assert "Whisper was skipped: openai/whisper-small could not be downloaded" in done.stdout
+    assert load_model(work / "my exp/experiments/frozen-rnnt/model").config.heads == ["rnnt"]
+    assert snapshot(work / "my exp/experiments/augmented") == before
+
+
+def test_running_out_of_time_stops_before_what_builds_on_the_model_and_hides_what_did(work):
+    shutil.rmtree(work / "my exp/experiments/fine-tuned")
+    done = run("newari", *OPTIONS, "--stage", 3, "--experiments", "fused", "--max-hours", 0, cwd=work)
+    stale = {title for title, row in table(done.stdout).items() if row["Dev CER"] == "out of date"}
+    assert stale == {"Fine-tuned, with 5-gram", "With pseudo-labels"}
+    assert "Fine-tuned is **unfinished**" in done.stdout
+
+
+def test_changed_test_audio_leaves_no_row_standing(work):
+    soundfile.write(work / "corpus/test1.wav", np.zeros(RATE), RATE)
+    assert {row["Dev CER"] for row in table(write_comparison(work / "my exp")).values()} == {"out of date"}
+
+
+def test_the_papers_figures_need_its_corpus_and_its_base_model(work, monkeypatch):
+    def shown():
+        rows = table(write_comparison(work / "my exp"))
+        return {title: row["Paper's CER"] for title, row in rows.items() if row.get("Paper's CER")}
+
+    zero_shot = float(table(write_comparison(work / "my exp"))["Zero-shot"]["Test CER"])
+    monkeypatch.setattr(paper, "_NEPCONFORMER_PARAMETERS", load_model(work / "source").parameter_count())
+    monkeypatch.setitem(paper._CONFORMER_CER, "zero-shot", zero_shot)
+    assert shown() == {}
+    texts = [row["text"] for path in (work / "corpus").glob("*.jsonl") for row in read_jsonl(path)]
+    monkeypatch.setattr(paper, "_CLIPS", (40, 6, 6))
+    monkeypatch.setattr(paper, "_WORDS", len(" ".join(texts).split()))
+    assert (len(shown()), shown()["Static augmentation"]) == (6, "17.59")
+    monkeypatch.setitem(paper._CONFORMER_CER, "zero-shot", zero_shot + 5)
+    assert shown() == {}

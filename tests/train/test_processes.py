@@ -1,0 +1,63 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from newaconf.train.processes import joined
+from tests.helpers import ROOT, noise, read_jsonl, tiny_model, tone_corpus, write_jsonl
+from tests.train.steps import first_gradient, make_step, make_stepper
+
+CLIPS = [(noise(size, size), [2 + size % 3, 5]) for size in (9001, 4000, 6002, 3000, 7000, 5001, 8000)]
+# Uneven, in clips and in frames, so that a mean of the processes' means would differ.
+BATCHES = (CLIPS[:5], CLIPS[5:])
+
+
+def after_one_step(processes=None):
+    model = tiny_model()
+    parts = (processes.my_part(batch) if processes else batch for batch in BATCHES)
+    step = make_step(*parts)._replace(clips=len(CLIPS))
+    return [first_gradient(make_stepper(model, processes=processes), step), *model.encoder.buffers()]
+
+
+def test_two_processes_give_the_gradient_and_statistics_of_one_with_the_doubled_batch(tmp_path):
+    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    subprocess.run([*command, __file__, tmp_path], env=os.environ | {"PYTHONPATH": str(ROOT)}, check=True)
+    for rank in range(2):
+        torch.testing.assert_close(torch.load(tmp_path / f"{rank}.pt"), after_one_step())
+
+
+@pytest.mark.filterwarnings("ignore:Unable to enable fault handler")
+def test_a_run_in_two_processes_is_that_of_one_and_counts_each_dev_clip_once(train, cli, work):
+    tone_corpus(work / "data", 15)
+    dev = tone_corpus(work / "data", 7, seed=1, name="dev")
+    write_jsonl(dev, [*read_jsonl(dev), {"audio_filepath": "gone.wav", "text": "कखग"}])
+    plain = ["dropout=0", "spec_augment={frequency_masks: 0, time_masks: 0}", "batch_seconds=99"]
+    options = [each for setting in plain for each in ("--set", setting)]
+    train(*options, "--set", "batch_clips=4", out="one")
+    assert train(*options, "--set", "batch_clips=2", "--nproc", 2).status == 3
+
+    one, two = (read_jsonl(work / run / "metrics.jsonl") for run in ("one", "exp"))
+    assert [row["loss"] for row in two] == pytest.approx([row["loss"] for row in one], rel=1e-3)
+    cli("transcribe", "exp/model", dev, "-o", "hyp.jsonl")
+    assert json.loads(cli("score", "hyp.jsonl", "--json").out)["cer"] == pytest.approx(
+        min(row["dev_cer"] for row in two), abs=1e-4
+    )
+    assert "number of processes" in train(*options, "--set", "batch_clips=2").err
+
+
+def test_a_mistake_in_two_processes_is_one_message(train, work):
+    train()
+    inputs = ["--train", "data/train.jsonl", "--dev", "data/dev.jsonl", "--out", "exp", "--device", "cpu"]
+    command = [sys.executable, "-m", "newaconf", "train", *inputs, "--nproc", "2"]
+    done = subprocess.run(command, capture_output=True, encoding="utf-8")
+    assert done.returncode == 1
+    assert [line.split()[0] for line in done.stderr.splitlines()] == ["warning:", "error:"]
+    assert "holds a run that differs" in done.stderr
+
+
+if __name__ == "__main__":
+    with joined("cpu") as processes:
+        torch.save(after_one_step(processes), f"{sys.argv[1]}/{processes.rank}.pt")

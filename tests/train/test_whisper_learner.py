@@ -1,0 +1,79 @@
+import json
+
+import pytest
+import soundfile
+
+import newaconf
+from newaconf.model.folder import load_model
+from tests.helpers import RATE, noise, read_jsonl, snapshot, tone_corpus, write_jsonl
+from tests.whispers import tiny_whisper
+
+
+@pytest.fixture
+def fine_tune(train, work):
+    tiny_whisper(work / "whisper", init_std=0.1)
+
+    def run(*settings, options=(), out="exp"):
+        assignments = [each for setting in settings for each in ("--set", setting)]
+        return train("--init", "whisper", *assignments, *options, config="default", out=out)
+
+    return run
+
+
+def test_it_learns_from_a_manifest_and_is_scored_like_any_model(fine_tune, cli, work):
+    rows = read_jsonl(tone_corpus(work / "data", 16))
+    write_jsonl(work / "data/dev.jsonl", rows[:4])
+    quick = [
+        "epochs=40",
+        "batch_clips=4",
+        "accumulate=1",
+        "optimiser.learning_rate=5e-3",
+        "whisper_seconds=1",
+    ]
+    assert fine_tune(*quick).status == 0
+    cli("transcribe", "exp/model", "data/dev.jsonl", "-o", "hyp.jsonl")
+    scores, metrics = (
+        json.loads(cli("score", "hyp.jsonl", "--json").out),
+        read_jsonl(work / "exp/metrics.jsonl"),
+    )
+    assert scores["wer"] == pytest.approx(min(row["dev_wer"] for row in metrics), abs=1e-4)
+    assert scores["cer"] < 40 < metrics[0]["dev_cer"]
+    assert newaconf.load("exp/model").max_seconds == 1
+
+
+def test_the_papers_settings_are_the_default_and_a_stopped_run_ends_as_an_unbroken_one(fine_tune, work):
+    settings = ("epochs=2", "dropout=0.2", "augmentation.dynamic=true")
+    fine_tune(*settings, out="unbroken")
+    fine_tune(*settings, options=["--max-hours", 0])
+    assert "Resuming" in fine_tune(*settings).err
+    assert snapshot(work / "exp/model") == snapshot(work / "unbroken/model")
+    assert "already finished" in fine_tune(*settings).err
+    begun = json.loads((work / "exp/run.json").read_text())["settings"]
+    assert (begun["batch_clips"], begun["accumulate"], begun["optimiser"]["learning_rate"]) == (8, 2, 1e-5)
+
+
+def test_a_label_over_the_limit_and_a_clip_over_the_window_are_listed(fine_tune, work):
+    soundfile.write(work / "data/long.wav", noise(3 * RATE), RATE)
+    long = {"audio_filepath": "long.wav", "text": "क"}
+    wordy = [{"audio_filepath": "train0.wav", "text": "क" * letters} for letters in (9, 10)]
+    write_jsonl(work / "data/train.jsonl", [*wordy, long])
+    write_jsonl(work / "data/dev.jsonl", [wordy[0], long])
+    assert fine_tune("epochs=1").status == 3
+    assert [
+        (row["split"], row["error"].partition(": ")[2]) for row in read_jsonl(work / "exp/unused.jsonl")
+    ] == [
+        ("train", "its transcript takes 35 tokens, and Whisper's limit is 32"),
+        ("train", "it lasts 3.00 s, and Whisper's window is 2"),
+        ("dev", "it lasts 3.00 s, and Whisper's window is 2"),
+    ]
+
+
+def test_its_encoder_can_be_frozen(fine_tune, work):
+    fine_tune("epochs=1", "freeze.encoder=true")
+    before, after = (load_model(work / name).network.model.state_dict() for name in ("whisper", "exp/model"))
+    assert {name.partition(".")[0] for name in before if not before[name].equal(after[name])} == {"decoder"}
+
+
+@pytest.mark.parametrize("option", [("--head", "ctc"), ("--tokenizer", "tokenizer.model")])
+def test_what_only_a_conformer_has_is_refused(fine_tune, option):
+    assert f"Leave {option[0]} out" in fine_tune(options=option).err
