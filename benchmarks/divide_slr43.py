@@ -1,7 +1,8 @@
 """Divide the training speakers of slr43 in three, for the experiments that need a source model.
 
-Writes OUT/source and OUT/target, two corpora that share slr43's dev and test clips; OUT/target-15.jsonl,
-fifteen minutes of the target's training clips; and OUT/unlabelled, the other speakers' audio with no text.
+Writes OUT/source and OUT/target, two corpora that share slr43's dev and test clips; OUT/adaptation,
+fifteen minutes of the target's training clips with the rest of them as dev; and OUT/unlabelled, the other
+speakers' audio with no text.
 """
 
 import argparse
@@ -40,8 +41,9 @@ def main() -> None:
     target = rows("train", TARGET)
     random.Random(0).shuffle(target)
     ends = accumulate(row["duration"] for row in target)
-    first = [row for row, end in zip(target, ends, strict=True) if end <= 15 * 60]
-    write_atomically(out / "target-15.jsonl", to_json_lines(first))
+    count = sum(end <= 15 * 60 for end in ends)
+    write_atomically(out / "adaptation" / "train.jsonl", to_json_lines(target[:count]))
+    write_atomically(out / "adaptation" / "dev.jsonl", to_json_lines(target[count:]))
 
     (out / "unlabelled").mkdir(exist_ok=True)
     for row in rows("train", UNLABELLED):

@@ -54,7 +54,8 @@ def finished(tmp_path_factory):
     save_model(tiny_model(), folder / "source")
     tiny_whisper(folder / "whisper")
     (folder / "short.yaml").write_text(
-        "{epochs: 10, batch_seconds: 6, optimiser: {name: muon, learning_rate: 0.01}, spec_augment: {frequency_masks: 0}}"
+        "{epochs: 10, batch_seconds: 6, optimiser: {name: muon, learning_rate: 0.01},"
+        " spec_augment: {frequency_masks: 0}}"
     )
     (folder / "once.yaml").write_text("epochs: 1")
     more = ["--unlabelled", "raw", "--whisper", "whisper", "--whisper-config", "once.yaml"]

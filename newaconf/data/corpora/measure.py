@@ -2,19 +2,17 @@
 
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
 from newaconf.audio.read import AudioError, Clip, measure_seconds
 from newaconf.progress import track
+from newaconf.read_ahead import read_ahead
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _THREADS = 4
-_ITEMS_IN_MEMORY = 64
 
 
 def seconds_or_fault(clip: Clip, embedded: bytes | None = None) -> float | str:
@@ -31,8 +29,4 @@ def seconds_or_fault(clip: Clip, embedded: bytes | None = None) -> float | str:
 
 
 def in_threads(measure: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """`map` under a progress bar. Unlike a pool's own, it does not take in all the items at once."""
-    remaining = track(items, "Measuring audio")
-    with ThreadPoolExecutor(_THREADS) as pool:
-        while batch := list(islice(remaining, _ITEMS_IN_MEMORY)):
-            yield from pool.map(measure, batch)
+    return read_ahead(measure, track(items, "Measuring audio"), _THREADS)
