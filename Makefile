@@ -34,6 +34,7 @@ lint: install-dev
 test-gpu: install-dev
 	CI=true $(BIN)/pytest -m gpu
 	$(BIN)/python benchmarks/beam_search.py --device cuda $(if $(PEERS),--peers $(PEERS))
+	$(BIN)/python benchmarks/training_speed.py --device cuda --clips 1677 --epochs 4 $(if $(PEERS),--peers $(PEERS))
 
 test-slow: install-dev
 	$(BIN)/pytest -m slow

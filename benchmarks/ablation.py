@@ -23,22 +23,24 @@ from newaconf.train.config import load_config
 from newaconf.train.run import train
 
 BASE = (
-    "epochs=14 batch_seconds=40 encoder.layers=4 encoder.feed_forward_factor=2 encoder.subsampling_channels=16 "
-    "encoder.positions=rotary optimiser.decay=linear augmentation.speed_change=0.1"
+    "epochs=14 batch_seconds=40 encoder.layers=4 encoder.feed_forward_factor=2 encoder.positions=rotary "
+    "encoder.subsampling_channels=16 augmentation.speed_change=0.1 "
+    "optimiser.decay=linear optimiser.learning_rate=6e-3 optimiser.weight_decay=0.1"
 )
 VARIANTS = {
     "base": "",
-    "bpe-128": "",
+    "lower-rate": "optimiser.learning_rate=3e-3 optimiser.weight_decay=0.01",
+    "higher-rate": "optimiser.learning_rate=1.2e-2",
     "consistency": "consistency_weight=0.2 epochs=7 batch_seconds=20 spec_augment.time_masks=8",
-    "relative": "encoder.positions=relative",
-    "no-speeds": "augmentation.speed_change=0",
-    "aksharas": "",
+    "bpe-128": "",
     "bpe-dropout": "",
+    "aksharas": "",
+    "no-speeds": "augmentation.speed_change=0",
     "no-intermediate": "intermediate_ctc_weight=0",
-    "adamw": "optimiser.name=adamw optimiser.learning_rate=2e-3",
-    "nemo-like": "encoder.kernel_size=31 encoder.scale_input=true",
-    "paper-masks": "spec_augment={frequency_width:27,time_masks:2,time_width:70,time_share:1}",
-    "faster": "optimiser.learning_rate=6e-3 optimiser.weight_decay=0.1",
+    "adamw": "optimiser.name=adamw optimiser.learning_rate=3e-3",
+    "relative": "encoder.positions=relative",
+    "like-nemo": "encoder.kernel_size=31 encoder.scale_input=true "
+    "spec_augment={frequency_width:27,time_masks:2,time_width:70,time_share:1}",
 }
 
 

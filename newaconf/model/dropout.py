@@ -15,7 +15,7 @@ class Dropout(nn.Dropout):
         super().__init__(0.0)
 
     def forward(self, x: Tensor) -> Tensor:
-        if not (self.training and self.p and x.is_cpu) or torch.compiler.is_compiling():
+        if not (self.training and self.p and x.is_cpu):
             return super().forward(x)
         # torch draws a double for each value, on one thread. A stretch of one long mask costs nothing.
         mask = _long_mask(1 << (x.numel() + _STARTS).bit_length(), self.p, x.dtype)

@@ -1,0 +1,129 @@
+"""Training the full-size NepConformer with AdamW, against NeMo: on identical batches, and for a whole epoch.
+
+NeMo needs an environment of its own:
+    python -m venv peers && peers/bin/pip install 'nemo_toolkit[asr]'
+    python benchmarks/training_speed.py --peers peers/bin/python [--device cuda --clips 1677 --epochs 4]
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import soundfile
+import torch
+from slr43 import SHARED
+
+from newaconf.audio.read import read_audio
+from newaconf.data.manifest import Utterance, read_manifest, read_rows
+from newaconf.files import to_json_lines
+from newaconf.model.device import choose_device, describe_device
+from newaconf.model.padding import pad
+from newaconf.port.source import open_model
+from newaconf.text.tokenizer import Tokenizer
+from newaconf.train.config import load_config
+from newaconf.train.feeder import Step
+from newaconf.train.learner import Batch
+from newaconf.train.processes import Processes
+from newaconf.train.start import starting_learner
+from newaconf.train.stepper import Stepper
+
+CHECKPOINT = SHARED / "checkpoints/nemo3/small.nemo"  # It lends both sides its tokenizer.
+RATE, BATCHES, CLIPS_IN_A_BATCH, CLIP_SECONDS = 16_000, 6, 16, 3.4
+SETTINGS = ["batch_clips=none", "accumulate=1", "batch_seconds=60", "precision=auto"]
+PAPERS_HOURS = 100 * 4.31
+
+
+def make_batches(clips: list[Utterance], tokenizer: Tokenizer) -> list[Batch]:
+    nearest = sorted(clips, key=lambda each: abs(each.duration - CLIP_SECONDS))[: BATCHES * CLIPS_IN_A_BATCH]
+    host, batches = torch.device("cpu"), []
+    for start in range(BATCHES):
+        audio = [torch.from_numpy(read_audio(each.clip, RATE)) for each in nearest[start::BATCHES]]
+        pieces = [torch.tensor(tokenizer.encode(each.text)) for each in nearest[start::BATCHES]]
+        batches.append(Batch(*pad(audio, host), *pad(pieces, host)))
+    return batches
+
+
+def time_steps(folder: Path, batches: list[Batch], device: torch.device, optimiser: str) -> float:
+    """The seconds for all batches but the first, which warms up."""
+    config = load_config("paper", [*SETTINGS, f"optimiser.name={optimiser}"], fine_tuning=False)
+    learner = starting_learner([], config, None, folder / "tokenizer.model").to(device)
+    assert learner.model.parameter_count() == 30_538_625
+    stepper, ends = Stepper(learner, Processes(device)), []
+    for batch in batches:
+        assert stepper.step(Step([batch], len(batch.audio)), 1e-5).isfinite()
+        ends.append(time.perf_counter())
+    return ends[-1] - ends[0]
+
+
+def time_epoch(folder: Path, device: torch.device, epochs: int) -> float:
+    """The seconds of the last epoch of `newaconf train`, with its saving."""
+    command = [sys.executable, "-m", "newaconf", "train", "--config", "paper", "--device", str(device)]
+    command += [
+        "--train",
+        "train.jsonl",
+        "--dev",
+        "dev.jsonl",
+        "--tokenizer",
+        "tokenizer.model",
+        "--out",
+        "exp",
+    ]
+    command += [f"--set={each}" for each in (*SETTINGS, f"epochs={epochs}")]
+    subprocess.run(command, cwd=folder, check=True)
+    minutes = [0, *(row["minutes"] for _, row in read_rows(folder / "exp/metrics.jsonl"))]
+    return 60 * (minutes[-1] - minutes[-2])
+
+
+def write_wavs(folder: Path, clips: list[Utterance]) -> None:
+    rows = []
+    for number, each in enumerate(clips):
+        soundfile.write(path := folder / f"{number}.wav", read_audio(each.clip, RATE), RATE)
+        rows.append({"audio_filepath": str(path), "text": each.text, "duration": each.duration})
+    (folder / "train.jsonl").write_text(to_json_lines(rows), "utf-8")
+    (folder / "dev.jsonl").write_text(to_json_lines(rows[:1]), "utf-8")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--peers", help="the python of an environment that has NeMo")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--clips", type=int, default=96, help="the clips in an epoch")
+    parser.add_argument("--epochs", type=int, default=1, help="the last is timed")
+    options = parser.parse_args()
+    device, clips = choose_device(options.device), read_manifest(SHARED / "data/slr43/train.jsonl")
+    some, tokenizer = clips[:: len(clips) // options.clips][: options.clips], open_model(CHECKPOINT).tokenizer
+    batches = make_batches(clips, tokenizer)
+    heard = {"batches": sum(int(each.lengths.sum()) for each in batches[1:]) / RATE}
+    heard["epoch"] = sum(each.duration for each in some)
+
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        (folder / "tokenizer.model").write_bytes(tokenizer.serialised)
+        write_wavs(folder, some)
+        torch.save(list(map(tuple, batches)), folder / "batches.pt")
+        peer = {}
+        if options.peers:
+            script = Path(__file__).with_name("training_speed_peer.py")
+            subprocess.run([options.peers, script, CHECKPOINT, folder, str(device)], check=True)
+            peer = json.loads((folder / "peer.json").read_text())
+        ours = [
+            ("batches", "adamw", time_steps(folder, batches, device, "adamw")),
+            ("batches", "muon", time_steps(folder, batches, device, "muon")),
+            ("epoch", "adamw", time_epoch(folder, device, options.epochs)),
+        ]
+
+    print(f"Audio seconds per second on {describe_device(device)}\n\n| Work | newaconf | NeMo | Ratio |")
+    for work, optimiser, seconds in ours:
+        theirs = f"{heard[work] / peer[work]:.1f} | {peer[work] / seconds:.2f}" if peer else " | "
+        print(f"| {work}, {optimiser} | {heard[work] / seconds:.1f} | {theirs} |")
+    print(
+        f"\nThe paper's 100 epochs would take {60 * PAPERS_HOURS * ours[-1][2] / heard['epoch']:.0f} minutes."
+    )
+
+
+if __name__ == "__main__":
+    main()
