@@ -48,7 +48,8 @@ class Recognizer(Generic[Kind]):
     def __init__(self, model: Kind, device: str | torch.device | None = None) -> None:
         self.model = model
         model.to(choose_device(device)).eval()
-        self.sample_rate, self.max_seconds = _audio_limits(model)
+        self.sample_rate = model.sample_rate
+        self.max_seconds = model.window_seconds if isinstance(model, Whisper) else MAX_CLIP_SECONDS
 
     @overload
     def transcribe(self, audio: Audio, sample_rate: int | None = ..., **options: Any) -> Transcript: ...
@@ -203,13 +204,6 @@ class Recognizer(Generic[Kind]):
         if isinstance(audio, Tensor):
             audio = (audio.float() if audio.is_floating_point() else audio).numpy(force=True)
         return torch.from_numpy(to_samples(audio, sample_rate, self.sample_rate, self.max_seconds))
-
-
-def _audio_limits(model: Model | Whisper) -> tuple[int, float]:
-    """The sample rate that a model hears, and the seconds in its longest clip."""
-    if isinstance(model, Whisper):
-        return model.sample_rate, model.window_seconds
-    return model.config.frontend.sample_rate, MAX_CLIP_SECONDS
 
 
 def _warn_if_cut_short(result: Transcript | AudioError, audio: object, nameless: str) -> None:

@@ -2,6 +2,7 @@
 # The commands that stages and experiments share.
 
 # Status 3 means that the output is whole but some clips failed. They have been listed, so go on.
+# Programs start through env: after `command`, bash 3.2 obeys set -e even where the status is tested.
 go_on() {
   local status=0
   "$@" || status=$?
@@ -9,12 +10,12 @@ go_on() {
 }
 
 newaconf() {
-  go_on command newaconf "$@"
+  go_on env newaconf "$@"
 }
 
 # decoding COMMAND ARGUMENT...: one that runs a model.
 decoding() {
-  go_on command ${decode_cmd+"${decode_cmd[@]}"} newaconf "$1" ${device:+"--device=$device"} "${@:2}"
+  go_on env ${decode_cmd+"${decode_cmd[@]}"} newaconf "$1" ${device:+"--device=$device"} "${@:2}"
 }
 
 # train_model FOLDER OPTION...: all training shares --max-hours, counted from the start of the first.
@@ -24,7 +25,7 @@ train_model() {
   if [[ -n $max_hours ]]; then
     hours_left=$(LC_ALL=C awk "BEGIN { h = $max_hours - $((SECONDS - training_began)) / 3600; print h * (h > 0) }")
   fi
-  go_on command ${train_cmd+"${train_cmd[@]}"} newaconf train --train "$train_manifest" --dev "$dev_manifest" \
+  go_on env ${train_cmd+"${train_cmd[@]}"} newaconf train --train "$train_manifest" --dev "$dev_manifest" \
     --out "$1" --nproc "$nproc" ${hours_left:+"--max-hours=$hours_left"} ${log_to:+"--log-to=$log_to"} \
     ${device:+"--device=$device"} ${replace:+"$replace"} "${@:2}"
 }

@@ -44,13 +44,13 @@ experiment_semi_supervised() {
     return
   fi
   # Written once: labels made again on another device could differ, and the training would not resume.
-  if ! is_fresh "$folder/labels" "$unlabelled" "$baseline"; then
+  if $overwrite || ! is_fresh "$folder/labels" "$unlabelled" "$baseline"; then
     newaconf segment -o "$folder/labels/segments.jsonl" --overwrite -- "$unlabelled"
     decoding pseudo-label -o "$folder/labels/pseudo.jsonl" --overwrite --exclude "$train_manifest" \
       --exclude "$dev_manifest" --exclude "$test_manifest" -- "$baseline" "$folder/labels/segments.jsonl"
     record "$folder/labels" "$unlabelled" "$baseline"
   fi
-  also_made_from=("$unlabelled" "$baseline")
+  also_made_from=("$unlabelled" "$baseline" "$folder/labels/pseudo.jsonl")
   fine_tune --train "$folder/labels/pseudo.jsonl"
 }
 
@@ -69,10 +69,11 @@ fine_tune() {
 }
 
 fine_tune_whisper() {
-  local start=$exp_dir/pretrained-whisper
+  local error start=$exp_dir/pretrained-whisper
   if given whisper; then
     newaconf convert --language "$language" ${replace:+"$replace"} -- "$whisper" "$start"
-  elif [[ ! -e $start/config.json ]] && ! command newaconf convert --language "$language" -- "$whisper" "$start"; then
+  elif [[ ! -e $start/config.json ]] && ! error=$(env newaconf convert --language "$language" -- "$whisper" "$start" 2>&1); then
+    [[ $error == *"Cannot fetch"* ]] || die "${error##*error: }"
     skip "$whisper could not be downloaded; it needs the network"
     return
   fi
@@ -104,7 +105,7 @@ record() {
 }
 
 is_fresh() {
-  command newaconf recipe sources check -- "$@" "$train_manifest" "$dev_manifest" "$test_manifest"
+  env newaconf recipe sources check -- "$@" "$train_manifest" "$dev_manifest" "$test_manifest"
 }
 
 # Set `chosen` to the names that --experiments asks for, and those that they build on.
@@ -123,7 +124,7 @@ choose_experiments() {
         ;;
     esac
   done
-  [[ $pretrained != none ]] || die "The experiments fine-tune a model. Give --pretrained."
+  [[ $pretrained != none || ($stage -gt 2 && -e $exp_dir/pretrained) ]] || die "The experiments fine-tune a model. Give --pretrained."
   [[ -z $unlabelled || $chosen == *" semi-supervised "* ]] || die "--unlabelled is for the semi-supervised experiment. Add it to --experiments."
   [[ -z $unlabelled || -e $unlabelled ]] || die "$unlabelled does not exist. Give --unlabelled a folder of recordings."
 }

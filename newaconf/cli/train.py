@@ -78,11 +78,14 @@ def train(
 def _torchrun(processes: int, arguments: list[str]) -> None:
     """Run this same command line in each of several processes. They report their own errors."""
     from torch.distributed import run
+    from torch.distributed.elastic.multiprocessing import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
     logging.getLogger("torch.distributed").setLevel(logging.CRITICAL)
     try:
         run.main(["--standalone", f"--nproc-per-node={processes}", "-m", "--", "newaconf", *arguments])
+    except SignalException as stop:
+        raise SystemExit(128 + stop.sigval) from None
     except ChildFailedError as error:
         if (status := error.get_first_failure()[1].exitcode) < 0:
             logging.getLogger(__name__).error(

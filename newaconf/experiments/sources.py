@@ -11,20 +11,13 @@ _RECORD = "sources.json"
 
 
 def record_sources(folder: Path, sources: Sequence[Path]) -> None:
-    """Paths are kept relative, so that the experiment can move."""
-    fingerprints = {
-        os.path.relpath(source.resolve(), folder.resolve()): path_fingerprint(source, folder)
-        for source in sources
-    }
-    write_atomically(folder / _RECORD, to_json(fingerprints))
+    write_atomically(folder / _RECORD, to_json(_describe(folder, sources)))
 
 
 def made_from(folder: Path, sources: Sequence[Path]) -> bool:
-    """Whether these are the sources that were recorded, by their content."""
+    """Whether these are the sources that were recorded, with the same content and in the same places."""
     record = folder / _RECORD
-    return record.is_file() and set(read_json(record).values()) == {
-        path_fingerprint(each, folder) for each in sources
-    }
+    return record.is_file() and read_json(record) == _describe(folder, sources)
 
 
 def is_current(folder: Path, experiment: Path) -> bool:
@@ -42,3 +35,10 @@ def is_current(folder: Path, experiment: Path) -> bool:
         else not path.is_relative_to(experiment.resolve())
         for path, before in sources.items()
     )
+
+
+def _describe(folder: Path, sources: Sequence[Path]) -> dict[str, str]:
+    """Paths are kept relative, so that the experiment can move."""
+    return {
+        os.path.relpath(each.resolve(), folder.resolve()): path_fingerprint(each, folder) for each in sources
+    }

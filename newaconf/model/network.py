@@ -1,18 +1,18 @@
 """A whole model: front end, encoder and heads, with the tokenizer that names their rows."""
 
-import hashlib
 from collections.abc import Callable, Mapping
 from typing import Self
 
 import torch
 from torch import Tensor, nn
 
-from newaconf.errors import UserError, first_few
+from newaconf.errors import UserError
 from newaconf.model.config import ModelConfig
 from newaconf.model.conformer import Conformer, Encoded
 from newaconf.model.danda import DandaHead
 from newaconf.model.frontend import Count, LogMel
 from newaconf.model.transducer import Transducer
+from newaconf.model.weights import hash_weights, refuse_faults
 from newaconf.text.tokenizer import Tokenizer
 
 
@@ -71,11 +71,7 @@ class Model(nn.Module):
         return sum(parameter.numel() for parameter in self.parameters())
 
     def fingerprint(self) -> str:
-        """A hash of the weights, which is the same in any container and on any device."""
-        digest = hashlib.sha256()
-        for _, tensor in sorted(self.state_dict().items()):
-            digest.update(tensor.numpy(force=True).tobytes())
-        return digest.hexdigest()
+        return hash_weights(self.state_dict())
 
     def frame_count(self, samples: Count) -> Count:
         """The number of frames that the encoder gives for a clip."""
@@ -99,21 +95,14 @@ class Model(nn.Module):
 
 
 def _check_weights(found: Mapping[str, Tensor], expected: Mapping[str, Tensor], source: object) -> None:
-    faults = {
-        "lacks tensors that its configuration calls for": [name for name in expected if name not in found],
-        "has tensors that its configuration has no place for": [
-            name for name in found if name not in expected
-        ],
-        "has tensors that do not fit its configuration and tokenizer": [
+    refuse_faults(
+        found,
+        source,
+        missing=[name for name in expected if name not in found],
+        unexpected=[name for name in found if name not in expected],
+        misshapen=[
             f"{name} is {list(found[name].shape)}, not {list(tensor.shape)}"
             for name, tensor in expected.items()
             if name in found and found[name].squeeze().shape != tensor.squeeze().shape
         ],
-        # NaN and infinity both survive a sum, which is far quicker than testing each value.
-        "has tensors that hold NaN or infinity": [
-            name for name, tensor in found.items() if not tensor.sum(dtype=torch.float32).isfinite()
-        ],
-    }
-    for fault, names in faults.items():
-        if names:
-            raise UserError(f"{source} {fault}: {first_few(names)}.")
+    )

@@ -1,6 +1,5 @@
 """Whisper, through transformers, with its prompt fixed to transcribing one language."""
 
-import hashlib
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from newaconf.errors import UserError, suggest
 from newaconf.model.conformer import Encoded
 from newaconf.model.network import Model
 from newaconf.model.padding import padding_mask
+from newaconf.model.weights import hash_weights
 from newaconf.settings import require
 
 DEFAULT_LANGUAGE = "ne"
@@ -65,11 +65,7 @@ class Whisper(nn.Module):
         return self.network.num_parameters()
 
     def fingerprint(self) -> str:
-        """A hash of the weights and the prompt, which is the same in any container and on any device."""
-        digest = hashlib.sha256(str(self.prompt).encode())
-        for _, tensor in sorted(self.state_dict().items()):
-            digest.update(tensor.numpy(force=True).tobytes())
-        return digest.hexdigest()
+        return hash_weights(self.state_dict(), str(self.prompt).encode())
 
     def set_dropout(self, probability: float) -> None:
         """As if loaded with `dropout=probability`. Layers copy that when built, so each has to be told."""
@@ -129,8 +125,10 @@ class Whisper(nn.Module):
     def loss(self, audio: Tensor, lengths: Tensor, labels: Tensor, label_lengths: Tensor) -> Tensor:
         """Cross-entropy summed over `labels` [batch, tokens]. Each one's first token is given, not scored."""
         logits = self.logits(labels[:, :-1], self(audio, lengths).frames)
-        real = ~padding_mask(label_lengths, labels.shape[1])[:, 1:]
-        return functional.cross_entropy(logits[real], labels[:, 1:][real], reduction="sum")
+        wanted = labels.masked_fill(padding_mask(label_lengths, labels.shape[1]), -1)[:, 1:]
+        return functional.cross_entropy(
+            logits.flatten(0, 1), wanted.flatten(), ignore_index=-1, reduction="sum"
+        )
 
 
 def require_conformer(model: Model | Whisper, purpose: str) -> Model:

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from newaconf.errors import UserError, first_few, first_line
+from newaconf.errors import UserError, first_line
 from newaconf.files import read_json
+from newaconf.model.weights import refuse_faults
 from newaconf.model.whisper import Whisper
 from newaconf.settings import require
 
@@ -78,16 +79,13 @@ def _check_files(folder: Path) -> None:
 
 def _check_parts(network: Any, processor: Any, report: dict[str, Any], folder: Path) -> None:
     """Refuse what transformers lets through: it fills a gap in the weights with random numbers."""
-    faults = {
-        "lacks tensors that its configuration calls for": report["missing_keys"],
-        "has tensors that its configuration has no place for": report["unexpected_keys"],
-        "has tensors that do not fit its configuration": [name for name, *_ in report["mismatched_keys"]],
-        "has tensors that hold NaN or infinity": [
-            name for name, tensor in network.state_dict().items() if not tensor.sum().isfinite()
-        ],
-    }
-    for fault, names in faults.items():
-        require(not names, f"{folder} {fault}: {first_few(sorted(names))}.")
+    refuse_faults(
+        network.state_dict(),
+        folder,
+        missing=sorted(report["missing_keys"]),
+        unexpected=sorted(report["unexpected_keys"]),
+        misshapen=sorted(name for name, *_ in report["mismatched_keys"]),
+    )
 
     config, generation, extractor = network.config, network.generation_config, processor.feature_extractor
     cure = "Copy it from the Whisper that this one was trained from."

@@ -7,7 +7,7 @@ from typing import Any
 
 from newaconf.scoring.alignment import Pair
 from newaconf.scoring.comparisons import Comparison
-from newaconf.scoring.kinds import Kind, differs_only_in_writing
+from newaconf.scoring.kinds import Kind, align_aksharas, differs_only_in_writing
 from newaconf.scoring.rates import Scores, score
 from newaconf.text.aksharas import ANUSVARA, CHANDRABINDU, HALANT
 from newaconf.text.normalise import VISARGA, normalise
@@ -84,13 +84,19 @@ def count_errors(comparisons: Sequence[Comparison], seen_words: Container[str] |
     confusions = Counter(
         pair for segment in segments if segment.kind for pair in segment.aksharas if not pair.correct
     )
+    # Normalised, so that a colon typed for a visarga counts as one.
+    aksharas = [
+        pair
+        for segment in segments
+        for pair in align_aksharas(normalise(segment.said), normalise(segment.heard))
+    ]
     return Analysis(
         scores=_score(comparisons),
         kinds={kind: sum(segment.errors for segment in segments if segment.kind is kind) for kind in Kind},
         writing_only=sum(
             differs_only_in_writing(segment.words[0]) for segment in segments if segment.kind is Kind.LEXICAL
         ),
-        signs={name: _sign_errors(sign, words, confusions) for name, sign in SIGNS.items()},
+        signs={name: _sign_errors(sign, aksharas) for name, sign in SIGNS.items()},
         confusions=confusions,
         speakers=_by_speaker(comparisons),
         lengths=_by_length(comparisons),
@@ -107,10 +113,10 @@ def _score(comparisons: Sequence[Comparison]) -> Scores:
     )
 
 
-def _sign_errors(sign: str, words: Iterable[Pair], confusions: Counter[Pair]) -> SignErrors:
-    losses = [pair.said.count(sign) - pair.heard.count(sign) for pair in confusions.elements()]
+def _sign_errors(sign: str, aksharas: Sequence[Pair]) -> SignErrors:
+    losses = [pair.said.count(sign) - pair.heard.count(sign) for pair in aksharas]
     return SignErrors(
-        occurrences=sum(pair.said.count(sign) for pair in words),
+        occurrences=sum(pair.said.count(sign) for pair in aksharas),
         missed=sum(loss for loss in losses if loss > 0),
         added=-sum(loss for loss in losses if loss < 0),
     )
@@ -137,9 +143,9 @@ def _by_length(comparisons: Sequence[Comparison]) -> dict[str, Scores]:
 def _by_vocabulary(words: Iterable[Pair], seen_words: Container[str]) -> dict[str, WordErrors]:
     groups: dict[str, list[Pair]] = {"seen": [], "unseen": []}
     for pair in words:
-        if pair.said:
-            # Normalisation may cut a word in two, at a hyphen.
-            seen = all(part in seen_words for part in normalise(pair.said).split())
+        # Normalisation may cut a word in two, at a hyphen, and leaves nothing of a lone danda.
+        if parts := normalise(pair.said).split():
+            seen = all(part in seen_words for part in parts)
             groups["seen" if seen else "unseen"].append(pair)
     return {
         name: WordErrors(len(group), missed=sum(not pair.correct for pair in group))

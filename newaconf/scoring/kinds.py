@@ -41,7 +41,7 @@ class Segment:
 
     @cached_property
     def aksharas(self) -> list[Pair]:
-        return _align_aksharas(self.said, self.heard)
+        return align_aksharas(self.said, self.heard)
 
 
 def compare(reference: str, hypothesis: str, function_words: Container[str]) -> list[Segment]:
@@ -85,11 +85,11 @@ def _differs_only_at_clusters(said: str, heard: str) -> bool:
         return False
     return all(
         clusters("".join(pair.said for pair in run)) != clusters("".join(pair.heard for pair in run))
-        for run in runs(_align_aksharas(said, heard))
+        for run in runs(align_aksharas(said, heard))
         if not run[0].correct
     )
 
 
-def _align_aksharas(said: str, heard: str) -> list[Pair]:
+def align_aksharas(said: str, heard: str) -> list[Pair]:
     said_parts, heard_parts = ([part for part in aksharas(text) if part != " "] for text in (said, heard))
     return align(said_parts, heard_parts)

@@ -20,7 +20,7 @@ Value = TypeVar("Value")
 
 # One process may finish reading a large corpus long before another.
 _PATIENCE = timedelta(hours=6)
-_SECONDS_FOR_THE_FIRST = 30
+_SECONDS_FOR_THE_FIRST = 15
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,6 @@ def _in_group(device: torch.device) -> Iterator[Processes]:
     distributed.init_process_group(
         "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE
     )
-    try:
-        yield Processes(device, distributed.get_rank(), distributed.get_world_size())
-    finally:
-        distributed.destroy_process_group()
+    yield Processes(device, distributed.get_rank(), distributed.get_world_size())
+    # Not after an error: the others would crash on the broken connection before this one had said why.
+    distributed.destroy_process_group()

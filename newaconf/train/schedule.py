@@ -18,7 +18,8 @@ _LEARNING_RATE_TIMES_WIDTH = 0.1
 class Schedule:
     """A function of the settings and the clips' lengths alone, so that a run can resume at any step.
 
-    `seconds` gives those lengths for an epoch. Each batch is as large as those of all `processes` together.
+    `seconds` gives those lengths for an epoch. Each batch is as large as those of all `processes`
+    together, and stands for as many of a step's `accumulate` batches.
     """
 
     def __init__(
@@ -39,9 +40,8 @@ class Schedule:
         batches = shuffled_batches(
             self._seconds(epoch), config.batch_seconds, config.batch_clips, random, self._processes
         )
-        return [
-            batches[start : start + config.accumulate] for start in range(0, len(batches), config.accumulate)
-        ]
+        count = math.ceil(config.accumulate / self._processes)
+        return [batches[start : start + count] for start in range(0, len(batches), count)]
 
     def learning_rate(self, step: int) -> float:
         """A straight rise to the peak, then a straight line or half a cosine down. Steps count from zero."""

@@ -1,4 +1,4 @@
-"""One step of the optimiser, which a non-finite batch cannot spoil and which never waits for the device."""
+"""One step of the optimiser, which a non-finite batch cannot spoil. It reads nothing back from a GPU."""
 
 from contextlib import nullcontext
 from typing import Any
@@ -41,7 +41,7 @@ class Stepper:
         if processes.count > 1:
             for norm in self._norms:
                 norm.sum_over_processes = processes.sum
-            self._shared = DistributedDataParallel(learner, broadcast_buffers=False)
+            self._shared = DistributedDataParallel(learner)
 
     def step(self, step: Step, learning_rate: float, *, heads_only: bool = False) -> Tensor:
         """Learn from the batches together, and return their mean loss for a clip, on the device.

@@ -12,6 +12,7 @@ import soundfile
 
 from newaconf.scoring import playback, report
 from newaconf.scoring.analysis import SIGNS
+from newaconf.text.normalise import normalise
 from tests.helpers import RATE, ROOT, read_jsonl, write_jsonl
 
 
@@ -46,11 +47,20 @@ def test_real_newari_reconciles_with_score(cli, analyze, shared):
     assert round(100 * sum(found["kinds"].values()) / found["words"], 4) == published["wer"]
     assert sum(band["words"] for band in found["lengths"].values()) == found["words"]
     for name, sign in SIGNS.items():
-        said, heard = (sum(entry[key].count(sign) for entry in rows) for key in ("text", "pred_text"))
+        said, heard = (
+            sum(normalise(entry[key]).count(sign) for entry in rows) for key in ("text", "pred_text")
+        )
         counts = found["signs"][name]
         assert (counts["occurrences"], counts["missed"] - counts["added"]) == (said, said - heard)
     assert page.count("<article>") == 200
     assert not re.search("्</?mark>(<mark>)?[क-ह]|[^> ](</?mark>)+[ा-्ँ-ः]", page)
+
+
+def test_a_colon_is_a_visarga_and_a_lone_danda_is_no_seen_word(analyze, tmp_path):
+    train = write_jsonl(tmp_path / "train.jsonl", [{"text": "घर"}])
+    found, _, _ = analyze([row("जित: मा:गु ।", "जितः मागु")], "--train", train)
+    assert found["signs"]["visarga"] == {"occurrences": 2, "missed": 1, "added": 0}
+    assert found["vocabulary"]["seen"]["words"] == 0
 
 
 def test_every_split_of_a_small_corpus(analyze, tmp_path):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from newaconf.decode.transcript import Transcript
-from newaconf.experiments.benchmark import trial
+from newaconf.experiments.benchmark import protocol, trial
 from newaconf.experiments.benchmark.ranking import Tally, rank
 from newaconf.experiments.benchmark.system import System, parse_system
 from tests.helpers import read_jsonl, snapshot, tiny_model, write_jsonl
@@ -124,6 +124,15 @@ def test_running_again_changes_nothing_or_needs_overwrite(bench, tmp_path):
     assert snapshot(bench.out) == before
     assert bench("poor", "exact", options=["--overwrite"]).status == 0
     assert len(bench.results()["ranked"]) == 2
+
+
+def test_a_model_that_was_retrained_in_place_is_refused_before_it_runs(bench):
+    bench("poor")
+    results = bench.results()
+    results["ranked"][0]["runs"][0]["weights_sha256"] = "another"
+    (bench.out / protocol.RESULTS).write_text(json.dumps(results))
+    refused = bench("poor")
+    assert (refused.status, "--overwrite" in refused.err, "run 1 of 2" in refused.err) == (1, True, False)
 
 
 @pytest.mark.parametrize("change", ["audio", "text", "order", "fewer"])

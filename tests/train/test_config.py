@@ -61,3 +61,10 @@ def test_the_default_schedule_follows_the_corpus(clips, epochs):
     assert max(range(schedule.total_steps), key=schedule.learning_rate) == pytest.approx(
         schedule.total_steps / 10, abs=1
     )
+
+
+def test_the_papers_step_holds_64_clips_on_one_device_or_two():
+    config = load_config("paper", fine_tuning=True)
+    for processes in (1, 2):
+        step = Schedule(lambda _: [3.2] * 640, config, 256, processes).steps(0)[0]
+        assert (sum(map(len, step)), len(step[0])) == (64, 4 * processes)

@@ -10,7 +10,7 @@ from typing import Any
 from newaconf.experiments.benchmark.markdown import to_markdown
 from newaconf.experiments.benchmark.ranking import PRIMARY, compare, count_errors, describe, rank
 from newaconf.experiments.benchmark.system import System
-from newaconf.experiments.benchmark.trial import Trial, run_trial
+from newaconf.experiments.benchmark.trial import Trial, has_changed, run_trial
 from newaconf.experiments.benchmark.view import View, freeze, read_view
 from newaconf.files import already_exists, check_writable, read_json, to_json, write_outputs
 from newaconf.model.device import choose_device
@@ -46,7 +46,7 @@ def run_benchmark(
     view = read_view(manifests)
     freeze(view, out_dir / VIEW)
     if not overwrite:
-        _check_same_protocol(out_dir / RESULTS, protocol)
+        _check_same_protocol(out_dir / RESULTS, protocol, systems)
 
     trials = [run_trial(system, view, device, batch_size) for system in systems]
     freeze(read_view(manifests), out_dir / VIEW)  # The runs may take hours, and read the audio as they go.
@@ -62,9 +62,15 @@ def run_benchmark(
     return results
 
 
-def _check_same_protocol(path: Path, protocol: dict[str, Any]) -> None:
+def _check_same_protocol(path: Path, protocol: dict[str, Any], systems: Sequence[System]) -> None:
     """Fail before runs whose results are sure to differ from those at `path`."""
-    if path.exists() and read_json(path).get("protocol") != protocol:
+    if not path.exists():
+        return
+    before = read_json(path)
+    if before.get("protocol") != protocol:
+        raise already_exists(path)
+    runs = {each["name"]: each["runs"][0] for each in before["ranked"]}
+    if any(has_changed(system, runs[system.name]) for system in systems if system.name in runs):
         raise already_exists(path)
 
 

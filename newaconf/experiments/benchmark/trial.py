@@ -53,6 +53,16 @@ def run_trial(system: System, view: View, device: str | None, batch_size: int) -
     return Trial(system, runs, _disagreement(runs[0], runs[1], view))
 
 
+def has_changed(system: System, resolved: dict[str, Any]) -> bool:
+    """Whether its weights or its language model differ from those of an earlier run."""
+    model = load(system.model, language=system.language, device="cpu").model
+    return (model.fingerprint(), _lm_hash(system)) != (resolved["weights_sha256"], resolved["lm_sha256"])
+
+
+def _lm_hash(system: System) -> str | None:
+    return file_sha256(Path(system.lm)) if system.lm else None
+
+
 def _run(system: System, view: View, device: str | None, batch_size: int) -> Run:
     recognizer = load(system.model, language=system.language, device=device)
     options = system.search_options
@@ -74,7 +84,7 @@ def _run(system: System, view: View, device: str | None, batch_size: int) -> Run
     resolved = {
         "weights_sha256": model.fingerprint(),
         "head": search.head if search else system.head or default_head,
-        "lm_sha256": file_sha256(Path(system.lm)) if system.lm else None,
+        "lm_sha256": _lm_hash(system),
         "search": asdict(search.settings) if search else None,
     }
     return Run(transcripts, predictions, resolved)
