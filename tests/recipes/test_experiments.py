@@ -9,7 +9,7 @@ import soundfile
 from newaconf.experiments import paper
 from newaconf.experiments.comparison import write_comparison
 from newaconf.model.folder import load_model, save_model
-from tests.helpers import RATE, read_jsonl, snapshot, tiny_model, tone_corpus, write_jsonl
+from tests.helpers import RATE, noise, read_jsonl, snapshot, tiny_model, tone_corpus, write_jsonl
 from tests.recipes.running import final_cer, run
 from tests.whispers import tiny_whisper
 
@@ -46,7 +46,7 @@ def finished(tmp_path_factory):
     parts = [
         each
         for row in clips
-        for each in (soundfile.read(folder / "unused" / row["audio_filepath"])[0], np.zeros(2 * RATE))
+        for each in (soundfile.read(folder / "unused" / row["audio_filepath"])[0], 0.05 * noise(2 * RATE))
     ]
     (folder / "raw").mkdir()
     soundfile.write(folder / "raw/radio.wav", np.concatenate(parts), RATE)
@@ -54,8 +54,8 @@ def finished(tmp_path_factory):
     save_model(tiny_model(), folder / "source")
     tiny_whisper(folder / "whisper")
     (folder / "short.yaml").write_text(
-        "{epochs: 10, batch_seconds: 6, optimiser: {name: muon, learning_rate: 0.01},"
-        " spec_augment: {frequency_masks: 0}}"
+        "{epochs: 12, batch_seconds: 3, dropout: 0, optimiser: {learning_rate: 6.0e-3},"
+        " spec_augment: {frequency_masks: 0, time_masks: 0}, augmentation: {speed_change: 0}}"
     )
     (folder / "once.yaml").write_text("epochs: 1")
     more = ["--unlabelled", "raw", "--whisper", "whisper", "--whisper-config", "once.yaml"]
