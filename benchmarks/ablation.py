@@ -35,6 +35,7 @@ VARIANTS = {
     "bpe-128": "",
     "bpe-dropout": "",
     "aksharas": "",
+    "characters": "",
     "no-speeds": "augmentation.speed_change=0",
     "no-intermediate": "intermediate_ctc_weight=0",
     "adamw": "optimiser.name=adamw optimiser.learning_rate=3e-3",
@@ -45,9 +46,11 @@ VARIANTS = {
 
 
 def make_tokenizer(name: str, texts: list[str]) -> Tokenizer:
-    if name != "aksharas":
+    if name not in ("aksharas", "characters"):
         return train_tokenizer(texts, 128 if name.startswith("bpe") else 80)
     pieces = [UNKNOWN, WORD_START, *sorted(set("".join(texts)) - {" "})]
+    if name == "characters":
+        return Tokenizer.from_pieces(pieces)
     counts = Counter(each for text in texts for each in aksharas(text) if len(each) > 1)
     return Tokenizer.from_pieces([*pieces, *(each for each, _ in counts.most_common(128 - len(pieces)))])
 
