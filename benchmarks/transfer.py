@@ -19,10 +19,7 @@ from newaconf.train.config import load_config
 from newaconf.train.run import train
 from newaconf.train.transfer import transfer
 
-PLAIN = (
-    "epochs=12 batch_seconds=30 optimiser.name=adamw optimiser.learning_rate=auto optimiser.decay=cosine "
-    "optimiser.head_warmup=0 optimiser.layer_decay=1 augmentation.speed_change=0"
-)
+PLAIN = "epochs=12 batch_seconds=30"
 VARIANTS = {
     "rows moved": "",
     "rows random": "",

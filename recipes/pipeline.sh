@@ -23,7 +23,7 @@ declare_options() {
   option exp_dir "$3" "where everything is written"
   option config default "a training preset or YAML file"
   option tokenizer_size 128 "the number of pieces"
-  option tokenizer_type bpe "bpe or unigram"
+  option tokenizer_type bpe "bpe, unigram or char; from scratch and with no size given, char"
   option lm_text "" "more text for the language model, a sentence on each line"
   option noise "" "a folder of recordings for augmentation to add as its noise"
   option experiments "" "paper, or some of: ${all_experiments// /,}"
@@ -55,6 +55,10 @@ check_setup() {
   [[ $cmd =~ ^(local|slurm)$ ]] || die "--cmd takes local or slurm."
   # shellcheck source=recipes/cmd.sh
   source "$recipes/cmd.sh"
+  # An experiment that already has a BPE tokenizer keeps it.
+  if [[ $pretrained == none ]] && ! given tokenizer_size && ! grep -qs '"bpe"' "$exp_dir/stages/1.json"; then
+    default tokenizer_type char
+  fi
   if [[ -n $unlabelled ]]; then default experiments semi-supervised; fi
   if [[ -n $experiments ]]; then choose_experiments; fi
   export PATH=$PATH:$recipes/../.venv/bin

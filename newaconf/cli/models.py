@@ -14,8 +14,8 @@ logger = logging.getLogger(__name__)
 def tokenizer(
     source: Annotated[Path, Argument(metavar="MANIFEST|TEXT")],
     out: Annotated[Path, Argument(help="The SentencePiece model to write.")],
-    size: Annotated[int, Option(help="The number of pieces.")] = 128,
-    kind: Annotated[Literal["bpe", "unigram"], Option("--type")] = "bpe",
+    size: Annotated[int, Option(help="The number of pieces, unless they are characters.")] = 128,
+    kind: Annotated[Literal["bpe", "unigram", "char"], Option("--type")] = "bpe",
     keep_punctuation: Annotated[bool, Option("--keep-punctuation", help="Learn punctuation too.")] = False,
     overwrite: Overwrite = False,
 ) -> None:

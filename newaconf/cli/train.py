@@ -21,9 +21,11 @@ def train(
         Option(help="What to train. The default is what --init has, or ctc."),
     ] = None,
     tokenizer: Annotated[
-        Path | None, Option(help="A tokenizer.model. The default is that of --init, or a new BPE-128.")
+        Path | None, Option(help="A tokenizer.model. The default is that of --init, or a new one.")
     ] = None,
-    config: Annotated[str, Option(metavar="PRESET|YAML", help="default, paper, or a YAML file.")] = "default",
+    config: Annotated[
+        str, Option(metavar="PRESET|YAML", help="default, paper, cpu-hour, or a YAML file.")
+    ] = "default",
     assignments: Annotated[
         list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change one setting; may be repeated.")
     ] = None,

@@ -19,7 +19,7 @@ UNKNOWN = "<unk>"
 DEFAULT_SIZE = 128
 MAX_SIZE = 100_000
 
-TokenizerType = Literal["bpe", "unigram"]
+TokenizerType = Literal["bpe", "unigram", "char"]
 
 
 class Tokenizer:
@@ -79,11 +79,16 @@ class Tokenizer:
 
 
 def train_tokenizer(texts: Iterable[str], size: int = DEFAULT_SIZE, kind: TokenizerType = "bpe") -> Tokenizer:
-    """Learn `size` pieces from normalised texts, or fewer if they are too short to fill that many."""
+    """Learn `size` pieces from normalised texts, or fewer if they are too short to fill that many.
+
+    `char` has a piece for each character, however many those are.
+    """
     sentences = [text for text in texts if text]
     if not sentences:
         raise UserError("There is no text to learn a tokenizer from.")
     characters = sorted(set("".join(sentences)) - {" "})
+    if kind == "char":
+        return Tokenizer.from_pieces([UNKNOWN, WORD_START]).covering(sentences)
     needed = len(characters) + len([WORD_START, UNKNOWN])
     if not needed <= size <= MAX_SIZE:
         raise UserError(

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -14,10 +15,12 @@ from newaconf.model.spec_augment import SpecAugmentConfig
 from newaconf.recognizer import MAX_CLIP_SECONDS
 from newaconf.settings import require, require_at_least
 from newaconf.text.normalise import TextConfig
+from newaconf.text.tokenizer import TokenizerType
 
 Part = TypeVar("Part")
 
 _PRESET_FOLDER = Path(__file__).parent / "presets"
+_LAID_OVER = {"cpu-hour": "scratch"}
 _SHAPE_SECTIONS = ("frontend", "encoder")
 
 
@@ -76,10 +79,12 @@ class FreezeConfig:
         return [*(() if self.except_subsampler else stem), *layers[: len(layers) - self.except_top_layers]]
 
 
+# A run's stored settings lack any that came later. So a new one defaults to off here, and a preset sets it.
 @dataclass(frozen=True)
 class TrainConfig:
     """The defaults are for fine-tuning. `frontend` and `encoder` shape a model made from scratch,
     and `transducer` an RNN-T head that the model does not have yet. Unset, `head` is what the model has.
+    `tokenizer_type` is that of the tokenizer which a run from scratch learns if it is given none.
 
     A batch holds at most `batch_seconds` of audio, padding included, and at most `batch_clips` clips.
     The gradients of `accumulate` batches make one step. Unset, `epochs` follows the size of the corpus.
@@ -96,7 +101,7 @@ class TrainConfig:
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     dropout: float = 0.1
     intermediate_ctc_weight: float = 0.0
-    consistency_weight: float = 0.0
+    tokenizer_type: TokenizerType = "bpe"
     keep_tokenizer: bool = False
     whisper_seconds: int | None = None
     best_by: Literal["cer", "wer"] = "cer"
@@ -131,7 +136,8 @@ def load_config(
     presets = {path.stem: path for path in _PRESET_FOLDER.glob("*.yaml")}
     default = "whisper" if whisper else None if fine_tuning else "scratch"
     preset = name if name in presets else default
-    config = settings.build(TrainConfig, _read(presets[preset]) if preset else {}, preset)
+    layers = (_read(presets[each]) for each in (_LAID_OVER.get(name), preset) if each)
+    config = settings.build(TrainConfig, reduce(settings.merge, layers, {}), preset)
 
     changes: dict[str, Any] = {}
     sources = []

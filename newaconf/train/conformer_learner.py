@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import cast
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -14,7 +13,6 @@ from newaconf.decode.greedy import decode_greedily
 from newaconf.model.config import Head
 from newaconf.model.conformer import Encoded
 from newaconf.model.network import Model
-from newaconf.model.padding import padding_mask
 from newaconf.model.spec_augment import spec_augment
 from newaconf.recognizer import Recognizer
 from newaconf.train.config import TrainConfig
@@ -37,10 +35,6 @@ class ConformerLearner(Learner):
         audio, lengths, targets = (tensor.to(model.device, non_blocking=True) for tensor in batch[:3])
         features, lengths = model.frontend(audio, lengths)
         frame_counts, target_lengths = model.frame_count(batch.lengths), batch.target_lengths
-        if config.consistency_weight:
-            features, lengths, targets, frame_counts, target_lengths = (
-                torch.cat([each, each]) for each in (features, lengths, targets, frame_counts, target_lengths)
-            )
         encoded = model.encoder(spec_augment(features, lengths, config.spec_augment), lengths)
 
         def ctc(frames: Tensor) -> Tensor:
@@ -53,12 +47,6 @@ class ConformerLearner(Learner):
             # Under frozen layers, the intermediate loss would only pull the head towards the wrong frames.
             guides = weight and encoded.halfway.requires_grad
             losses.append(final.lerp(ctc(encoded.halfway), weight) if guides else final)
-        if config.consistency_weight:
-            views = model.ctc_log_probs(encoded.frames)
-            other = views.detach().roll(len(batch.audio), 0)
-            gaps = functional.kl_div(views, other, reduction="none", log_target=True).sum(-1)
-            gap = gaps.masked_fill(padding_mask(encoded.lengths, gaps.shape[1]), 0).sum()
-            return (losses[0] + config.consistency_weight * gap) / 2
         if model.transducer:
             losses.append(
                 transducer_loss(model.transducer, encoded.frames, frame_counts, targets, target_lengths)

@@ -46,8 +46,10 @@ def starting_model(
         if tokenizer_path:
             logger.warning("Not using %s: keep_tokenizer keeps the pretrained model's own.", tokenizer_path)
         chosen = pretrained.tokenizer
+    elif tokenizer_path:
+        chosen = Tokenizer.load(tokenizer_path)
     else:
-        chosen = Tokenizer.load(tokenizer_path) if tokenizer_path else train_tokenizer(targets)
+        chosen = train_tokenizer(targets, kind=config.tokenizer_type)
     tokenizer = chosen.covering(targets)
     if added := tokenizer.pieces[len(chosen) :]:
         logger.info("Added the characters that the tokenizer lacked: %s.", first_few(added, 20))

@@ -6,6 +6,7 @@ import soundfile
 
 from newaconf.model.folder import load_model, save_model
 from newaconf.scoring.rates import score_file
+from newaconf.text.tokenizer import Tokenizer
 from tests.helpers import RATE, read_jsonl, snapshot, tiny_model, tone_corpus, write_jsonl
 from tests.recipes.running import final_cer, run
 
@@ -127,6 +128,16 @@ def test_overwriting_trains_again_and_takes_the_old_results_away(work):
     assert run("nepali", *OPTIONS, *options, cwd=work).returncode == 0
     assert load_model(work / EXP / "model").config.encoder.layers == 1
     assert not (work / EXP / "RESULTS.md").exists()
+
+
+def test_from_scratch_the_pieces_are_characters_unless_the_experiment_has_bpe(work):
+    options = ["--corpus", CORPUS, "--stop-stage", 1]
+    for folder in ("new", EXP):
+        assert run("nepali", *options, "--exp-dir", folder, cwd=work).returncode == 0
+    longest = [
+        max(map(len, Tokenizer.load(work / each / "tokenizer.model").pieces[1:])) for each in ("new", EXP)
+    ]
+    assert longest[0] == 1 < longest[1]
 
 
 @pytest.mark.parametrize(

@@ -70,3 +70,10 @@ def test_the_command_normalises_and_counts_other_scripts(cli, tmp_path):
     assert "Keeping 3 digits" in outcome.err
     assert set("".join(Tokenizer.load(tmp_path / "t.model").pieces[1:])) == set("▁जितःछन्कab१")
     assert "already exists" in cli("tokenizer", tmp_path / "text.txt", tmp_path / "t.model", "--size", 15).err
+
+
+def test_a_character_tokenizer_has_a_piece_for_each_character_whatever_the_size():
+    tokenizer = train_tokenizer(["जितः नं", "क्ष"], 3, "char")
+    assert set(tokenizer.pieces) == {"<unk>", "▁", *"जितःनंक्ष"}
+    ids = tokenizer.encode("नं जितः")
+    assert ([tokenizer.pieces[each] for each in ids], tokenizer.decode(ids)) == (list("▁नं▁जितः"), "नं जितः")

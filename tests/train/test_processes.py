@@ -54,7 +54,7 @@ def test_a_mistake_in_two_processes_is_one_message(train, work):
     command = [sys.executable, "-m", "newaconf", "train", *inputs, "--nproc", "2"]
     done = subprocess.run(command, capture_output=True, encoding="utf-8")
     assert done.returncode == 1
-    assert [line.split()[0] for line in done.stderr.splitlines()] == ["warning:", "error:"]
+    assert [line.split()[0] for line in done.stderr.splitlines()] == ["error:"]
     assert "holds a run that differs" in done.stderr
 
 

@@ -5,4 +5,3 @@ dropout: 0.0
 encoder:
   layers: 4
   width: 64
-  subsampling_channels: 16
