@@ -15,7 +15,7 @@ from newaconf.text.tokenizer import Tokenizer, train_tokenizer
 from newaconf.train.config import load_config
 from newaconf.train.run import train
 
-BASE = "epochs=14 batch_seconds=40 encoder.layers=4 optimiser.learning_rate=6e-3"
+BASE = "epochs=14 batch_seconds=40 encoder.layers=4"
 VARIANTS = {
     "base": "",
     "lower-rate": "optimiser.learning_rate=3e-3 optimiser.weight_decay=0.01",

@@ -8,7 +8,7 @@ augmentation:
 
 optimiser:
   name: muon
-  learning_rate: 1.0e-2
+  learning_rate: 6.0e-3
   weight_decay: 0.1
   decay: linear
 
