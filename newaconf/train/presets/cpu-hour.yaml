@@ -1,2 +1,2 @@
 # Laid over `scratch`: as many epochs of OpenSLR 43 as a CPU does in under an hour.
-epochs: 46
+epochs: 52
