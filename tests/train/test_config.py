@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from newaconf.errors import UserError
@@ -68,3 +70,22 @@ def test_the_papers_step_holds_64_clips_on_one_device_or_two():
     for processes in (1, 2):
         step = Schedule(lambda _: [3.2] * 640, config, 256, processes).steps(0)[0]
         assert (sum(map(len, step)), len(step[0])) == (64, 4 * processes)
+
+
+def test_cpu_hour_is_the_default_from_scratch_for_a_set_number_of_epochs():
+    hour, default = (load_config(name, fine_tuning=False) for name in ("cpu-hour", "default"))
+    assert hour.epochs
+    assert replace(hour, epochs=None) == default
+
+
+def test_a_linear_decay_and_the_heads_warm_up_follow_the_steps():
+    changes = [
+        "epochs=10",
+        "batch_clips=1",
+        "optimiser={decay: linear, head_warmup: 0.2, final_learning_rate: 0}",
+    ]
+    schedule = Schedule(lambda _: [4.0] * 10, load_config("default", changes, fine_tuning=True), width=100)
+    assert [schedule.learning_rate(step) for step in (4, 10, 40, 70)] == pytest.approx(
+        [5e-4, 1e-3, 2e-3 / 3, 1e-3 / 3]
+    )
+    assert [schedule.heads_only(step) for step in (19, 20)] == [True, False]

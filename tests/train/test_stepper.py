@@ -75,12 +75,12 @@ def test_a_step_reads_no_value_back_from_its_tensors():
     assert not called & {"_local_scalar_dense", "nonzero", "masked_select", "is_nonzero", "equal"}
 
 
-def changed_parts(config, **options):
+def changed_parts(config):
     """The parts of a three-layer hybrid in which any weight or statistic moves."""
     model = tiny_model(layers=3, transducer=TransducerConfig(16, 1, 16))
     before, stepper = copy.deepcopy(model.state_dict()), make_stepper(model, config)
     for _ in range(2):
-        stepper.step(make_step(BATCH), 1e-2, **options)
+        stepper.step(make_step(BATCH), 1e-2)
     names = (name for name, tensor in model.state_dict().items() if not tensor.equal(before[name]))
     return {name.removeprefix("encoder.").removeprefix("layers.").partition(".")[0] for name in names}
 
@@ -106,6 +106,15 @@ def test_a_frozen_encoder_gives_in_training_what_it_gives_in_use():
     expected = model(audio, lengths).frames
     make_stepper(model, TrainConfig(freeze=FreezeConfig(True), dropout=0.5)).learner.train()
     torch.testing.assert_close(model(audio, lengths).frames, expected)
+
+
+def test_while_the_heads_warm_up_no_weight_of_the_encoder_moves():
+    model = tiny_model()
+    before = copy.deepcopy(dict(model.named_parameters()))
+    stepper = make_stepper(model, TrainConfig(optimiser=OptimiserConfig("muon", head_warmup=0.5)))
+    stepper.step(make_step(BATCH), 1e-2, heads_only=True)
+    moved = {name for name, weight in model.named_parameters() if not weight.equal(before[name])}
+    assert moved == {"ctc_head.weight", "ctc_head.bias"}
 
 
 def test_each_layer_learns_at_a_share_of_the_rate_above_it():
