@@ -1,4 +1,4 @@
-"""Short runs from scratch, each of which changes one thing, scored on slr43's dev clips.
+"""Short runs from scratch, each with its own change to one base, scored on slr43's dev clips.
 
 CORPUS is the `source` folder that divide_slr43.py writes. Finished runs in OUT are not repeated.
 """

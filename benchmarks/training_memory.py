@@ -58,7 +58,7 @@ def main() -> None:
         parameters = model.parameter_count()
         del model
         if large:  # Two steps, since the optimisers' state exists only after the first.
-            peak = peak_gigabytes(Path(scratch), [" ".join(texts[:7])], 4, 27, "--set=epochs=1")
+            peak = peak_gigabytes(Path(scratch), [" ".join(texts[:7])], 4, 30, "--set=epochs=1")
             print(f"{parameters:,} parameters: {peak:.1f} GB")
             return
         short = [text for text in texts if len(text) < 80]

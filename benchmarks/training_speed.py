@@ -7,10 +7,14 @@ NeMo needs an environment of its own:
 
 import argparse
 import json
+import multiprocessing
+import os
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
+from itertools import starmap
 from pathlib import Path
 
 import soundfile
@@ -47,20 +51,20 @@ def make_batches(clips: list[Utterance], tokenizer: Tokenizer) -> list[Batch]:
     return batches
 
 
-def time_steps(folder: Path, batches: list[Batch], device: torch.device, optimiser: str) -> float:
+def time_steps(folder: Path, device: torch.device, optimiser: str) -> float:
     """The seconds for all batches but the first, which warms up."""
     config = load_config("paper", [*SETTINGS, f"optimiser.name={optimiser}"], fine_tuning=False)
     learner = starting_learner([], config, None, folder / "tokenizer.model").to(device)
     assert learner.model.parameter_count() == 30_538_625
     stepper, ends = Stepper(learner, Processes(device)), []
-    for batch in batches:
+    for batch in starmap(Batch, torch.load(folder / "batches.pt")):
         assert stepper.step(Step([batch], len(batch.audio)), 1e-5).isfinite()
         ends.append(time.perf_counter())
     return ends[-1] - ends[0]
 
 
 def time_epoch(folder: Path, device: torch.device, epochs: int) -> float:
-    """The seconds of the last epoch of `newaconf train`, with its saving."""
+    """The seconds of the last epoch of `newaconf train`, which include scoring one clip and saving the model."""
     command = [sys.executable, "-m", "newaconf", "train", "--config", "paper", "--device", str(device)]
     command += [
         "--train",
@@ -108,13 +112,18 @@ def main() -> None:
         peer = {}
         if options.peers:
             script = Path(__file__).with_name("training_speed_peer.py")
-            subprocess.run([options.peers, script, CHECKPOINT, folder, str(device)], check=True)
+            subprocess.run(
+                [options.peers, script, CHECKPOINT, folder, str(device), str(options.epochs)], check=True
+            )
             peer = json.loads((folder / "peer.json").read_text())
-        ours = [
-            ("batches", "adamw", time_steps(folder, batches, device, "adamw")),
-            ("batches", "muon", time_steps(folder, batches, device, "muon")),
-            ("epoch", "adamw", time_epoch(folder, device, options.epochs)),
-        ]
+        # Each side runs as it ships. Our command sets this, and torch reads it only as it starts.
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+            ours = [
+                ("batches", name, fresh.submit(time_steps, folder, device, name).result())
+                for name in ("adamw", "muon")
+            ]
+        ours.append(("epoch", "adamw", time_epoch(folder, device, options.epochs)))
 
     print(f"Audio seconds per second on {describe_device(device)}\n\n| Work | newaconf | NeMo | Ratio |")
     for work, optimiser, seconds in ours:

@@ -34,7 +34,7 @@ def build(checkpoint: Path, folder: Path) -> EncDecCTCModelBPE:
     return model.train()
 
 
-def main(checkpoint: Path, folder: Path, device: str) -> None:
+def main(checkpoint: Path, folder: Path, device: str, epochs: int) -> None:
     model = build(checkpoint, folder).to(device)
     optimiser = torch.optim.AdamW(model.parameters(), 1e-5, (0.9, 0.98), weight_decay=1e-3)
 
@@ -57,10 +57,16 @@ def main(checkpoint: Path, folder: Path, device: str) -> None:
     warm_up, *batches = torch.load(folder / "batches.pt")
     seconds([warm_up])
     loader = {"manifest_filepath": str(folder / "train.jsonl"), "sample_rate": 16_000, "batch_size": 16}
-    model.setup_training_data(OmegaConf.create(loader | {"shuffle": True, "max_duration": 16.7}))
-    results = {"batches": seconds(batches), "epoch": seconds(model.train_dataloader())}
+    workers = {} if device == "cpu" else {"num_workers": 8, "pin_memory": True}
+    model.setup_training_data(OmegaConf.create(loader | {"shuffle": True, "max_duration": 16.7} | workers))
+    torch.manual_seed(0)
+    results = {
+        "batches": seconds(batches),
+        "epoch": [seconds(model.train_dataloader()) for _ in range(epochs)][-1],
+    }
+    print(f"NeMo's seconds: {results}", file=sys.stderr)
     (folder / "peer.json").write_text(json.dumps(results))
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3])
+    main(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3], int(sys.argv[4]))

@@ -28,10 +28,15 @@ def is_model_folder(path: Path) -> bool:
 def model_files(model: Model) -> dict[str, bytes]:
     """The content of the model's folder. The configuration is last: it marks the folder as whole."""
     weights = {name: tensor.cpu().contiguous() for name, tensor in model.state_dict().items()}
+    config = settings.as_dict(model.config)
+    if (
+        model.config.encoder.positions == "relative"
+    ):  # So that porting again gives the bytes that 0.1.0 wrote.
+        del config["encoder"]["positions"]
     return {
         WEIGHTS_FILE: safetensors.torch.save(weights),
         TOKENIZER_FILE: model.tokenizer.serialised,
-        CONFIG_FILE: to_json({"format_version": FORMAT_VERSION, **settings.as_dict(model.config)}).encode(),
+        CONFIG_FILE: to_json({"format_version": FORMAT_VERSION, **config}).encode(),
     }
 
 

@@ -126,7 +126,7 @@ class Loop:
             "dev_cer": fmean(scores.cer for scores in dev.values()),
             "dev_wer": fmean(scores.wer for scores in dev.values()),
             **{f"dev_{head}_cer": scores.cer for head, scores in dev.items()},
-            "minutes": round((progress.seconds + time.monotonic() - self.saved_at) / 60, 2),
+            "minutes": round((progress.seconds + time.monotonic() - self.saved_at) / 60, 4),
         }
         progress.epochs.append(metrics)
         progress.losses = []

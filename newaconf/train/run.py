@@ -7,6 +7,7 @@ import os
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,7 @@ from newaconf.train.curves import Dashboard, check_installed, dashboard
 from newaconf.train.examples import Corpus, load_corpus
 from newaconf.train.loop import Loop
 from newaconf.train.processes import joined
-from newaconf.train.run_folder import RunFolder, Summary
+from newaconf.train.run_folder import RunFolder, Settings, Summary
 from newaconf.train.start import starting_learner
 
 logger = logging.getLogger(__name__)
@@ -77,21 +78,29 @@ def train(
         inputs = _identify(train_set, dev_set, noises, pretrained) | {"number of processes": processes.count}
 
         defaults = load_config(fine_tuning=init is not None, whisper=isinstance(pretrained, Whisper))
-        config = folder.settings_to_resume(config or defaults, defaults, inputs)
+        wanted = Settings(config or defaults, defaults)
+        chosen = folder.settings_to_resume(wanted, inputs)
+        start = partial(
+            starting_learner,
+            [utterance.text for utterance in train_set],
+            pretrained=pretrained,
+            tokenizer_path=None if tokenizer is None else Path(tokenizer),
+        )
+        learner = start(chosen.config)
+        inputs["tokenizer"] = _tokenizer_hash(learner.model)
+        if chosen != folder.settings_to_resume(wanted, inputs):  # With another tokenizer it is a new run.
+            chosen, learner = wanted, start(wanted.config)
+            inputs["tokenizer"] = _tokenizer_hash(learner.model)
+        if chosen.config != wanted.config:
+            logger.info("This run keeps the defaults of the release that it began with.")
         require(
-            config.augmentation.adds_noise or not noises,
+            chosen.config.augmentation.adds_noise or not noises,
             f"No setting would add the noise of {noise}. Set augmentation.static, .dynamic or .noisy_share.",
         )
-        texts = [utterance.text for utterance in train_set]
-        learner = starting_learner(texts, config, pretrained, None if tokenizer is None else Path(tokenizer))
-        if isinstance(learner.model, Model):
-            inputs["tokenizer"] = hashlib.sha256(
-                "\n".join(learner.model.tokenizer.pieces).encode()
-            ).hexdigest()
-        del pretrained
+        del pretrained, start
 
         processes.first(lambda: stack.enter_context(folder.locked()))
-        resuming = folder.holds_this_run(config, inputs, overwrite=overwrite)
+        resuming = folder.holds_this_run(chosen, inputs, overwrite=overwrite)
         summary = folder.read_summary() if resuming else None
         if summary and summary.finished and (folder.model / CONFIG_FILE).is_file():
             logger.info("This run has already finished. Its model is %s.", folder.model)
@@ -106,14 +115,14 @@ def train(
         require(bool(corpus.train), "No training clip can be trained on, for the reasons above.")
         require(bool(corpus.dev), f"No clip of {dev_manifest} can be read.")
         require(len(corpus.train) >= processes.count, "There are more processes than clips. Lower --nproc.")
-        del train_set, texts
+        del train_set
 
         processes.gather(None)  # All have looked at the folder before the first changes it.
         if not resuming:
-            processes.first(lambda: folder.begin(config, defaults, inputs))
+            processes.first(lambda: folder.begin(chosen, inputs))
         processes.first(lambda: write_atomically(folder.skipped, to_json_lines(corpus.skipped)))
         log = stack.enter_context(
-            dashboard(log_to if processes.rank == 0 else None, folder.path, settings.as_dict(config))
+            dashboard(log_to if processes.rank == 0 else None, folder.path, settings.as_dict(chosen.config))
         )
         try:
             return Loop(learner.to(processes.device), corpus, added_noise, folder, processes).train_until(
@@ -141,6 +150,14 @@ def _identify(
         "noise": fingerprint(noises) if noises else None,
         "pretrained model": pretrained and pretrained.fingerprint(),
     }
+
+
+def _tokenizer_hash(model: Model | Whisper) -> str | None:
+    return (
+        hashlib.sha256("\n".join(model.tokenizer.pieces).encode()).hexdigest()
+        if isinstance(model, Model)
+        else None
+    )
 
 
 def _report_skipped(corpus: Corpus) -> None:

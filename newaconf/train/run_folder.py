@@ -1,12 +1,11 @@
 """The folder of a training run: what it was begun with, how far it is, and its models."""
 
-import logging
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, is_dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import filelock
 import torch
@@ -24,8 +23,6 @@ from newaconf.files import (
 from newaconf.model.folder import CONFIG_FILE, TOKENIZER_FILE, WEIGHTS_FILE
 from newaconf.train.config import TrainConfig
 
-logger = logging.getLogger(__name__)
-
 FORMAT_VERSION = 1
 # The first runs did not record their defaults. With --init they were TrainConfig's, and without it these.
 _FIRST_SCRATCH_DEFAULTS = {
@@ -41,13 +38,11 @@ _FIRST_SCRATCH_DEFAULTS = {
 }
 
 
-@dataclass(frozen=True)
-class _Identity:
-    """What a run was begun with. `defaults` are the settings that it would have had with none given."""
+class Settings(NamedTuple):
+    """`defaults` are what `config` would have been with nothing given. A later release may have others."""
 
-    settings: TrainConfig
+    config: TrainConfig
     defaults: TrainConfig
-    inputs: dict[str, Any]
 
 
 @dataclass
@@ -102,29 +97,16 @@ class RunFolder:
             remove_partial_files(self.last.parent)
             yield
 
-    def settings_to_resume(
-        self, config: TrainConfig, defaults: TrainConfig, inputs: Mapping[str, Any]
-    ) -> TrainConfig:
-        """Those that the run here began with, if only the defaults have changed since. Else `config`."""
-        if not self._identity.is_file():
-            return config
-        begun = self._read_identity()
-        same_inputs = all(begun.inputs.get(name) == value for name, value in inputs.items())
-        before, old, now, new = map(_flatten, (begun.settings, begun.defaults, config, defaults))
-        changed = [name for name in now if now[name] != before[name]]
-        if (
-            same_inputs
-            and changed
-            and all((before[name], now[name]) == (old[name], new[name]) for name in changed)
-        ):
-            logger.info("This run keeps the defaults that it began with, for: %s.", ", ".join(changed))
-            return begun.settings
-        return config
+    def settings_to_resume(self, wanted: Settings, inputs: Mapping[str, Any]) -> Settings:
+        """Those that the run here began with, if at most the defaults have changed since. Else `wanted`."""
+        if self._identity.is_file() and not self._differences(wanted, inputs):
+            return self._read_identity()[0]
+        return wanted
 
-    def holds_this_run(self, config: TrainConfig, inputs: Mapping[str, Any], *, overwrite: bool) -> bool:
+    def holds_this_run(self, wanted: Settings, inputs: Mapping[str, Any], *, overwrite: bool) -> bool:
         """Whether its work was begun with these settings and inputs. Other work needs `overwrite`."""
         if self._identity.is_file():
-            differences = self._differences(config, inputs)
+            differences = self._differences(wanted, inputs)
             if not differences:
                 return True
             found = (
@@ -153,7 +135,7 @@ class RunFolder:
             else ""
         )
 
-    def begin(self, config: TrainConfig, defaults: TrainConfig, inputs: Mapping[str, Any]) -> None:
+    def begin(self, chosen: Settings, inputs: Mapping[str, Any]) -> None:
         """Clear an earlier run away. Files that a run does not write are left alone."""
         for path in (self._identity, self._summary, self.last, self.metrics, self.curves):
             path.unlink(missing_ok=True)
@@ -162,7 +144,7 @@ class RunFolder:
         with suppress(OSError):
             self.model.rmdir()
         shutil.rmtree(self.best, ignore_errors=True)
-        identity = asdict(_Identity(config, defaults, dict(inputs)))
+        identity = {"settings": asdict(chosen.config), "defaults": asdict(chosen.defaults), "inputs": inputs}
         write_atomically(self._identity, to_json({"format_version": FORMAT_VERSION, **identity}))
 
     def save(self, progress: Progress, state: Mapping[str, Any]) -> None:
@@ -189,23 +171,26 @@ class RunFolder:
     def write_summary(self, summary: Summary) -> None:
         write_atomically(self._summary, to_json(asdict(summary)))
 
-    def _read_identity(self) -> _Identity:
+    def _read_identity(self) -> tuple[Settings, dict[str, Any]]:
         stored = read_json(self._identity)
         if stored.get("format_version") != FORMAT_VERSION:
             raise UserError(f"{self._identity} was not written by this release or an earlier one.")
         inputs = {"number of processes": 1} | stored["inputs"]
         defaults = stored.get("defaults", {} if inputs["pretrained model"] else _FIRST_SCRATCH_DEFAULTS)
         # Rebuilt, so that a setting added since the run began takes the value that leaves it switched off.
-        begun_with, by_default = (
-            settings.build(TrainConfig, values, self._identity) for values in (stored["settings"], defaults)
-        )
-        return _Identity(begun_with, by_default, inputs)
+        built = (settings.build(TrainConfig, each, self._identity) for each in (stored["settings"], defaults))
+        return Settings(*built), inputs
 
-    def _differences(self, config: TrainConfig, inputs: Mapping[str, Any]) -> list[str]:
-        begun = self._read_identity()
-        before, now = _flatten(begun.settings) | begun.inputs, _flatten(config) | dict(inputs)
-        changed = [name for name, value in now.items() if before.get(name) != value]
-        return [name if name in inputs else f"{name} (it was {before.get(name)})" for name in changed]
+    def _differences(self, wanted: Settings, inputs: Mapping[str, Any]) -> list[str]:
+        """A setting that is at its default, and was so when the run began, does not differ."""
+        begun, inputs_before = self._read_identity()
+        before, old_default, now, new_default = map(_flatten, (*begun, *wanted))
+        return [
+            f"{name} (it was {before[name]})"
+            for name in now
+            if before[name] != now[name]
+            and (before[name], now[name]) != (old_default[name], new_default[name])
+        ] + [name for name, value in inputs.items() if inputs_before.get(name) != value]
 
 
 def _flatten(section: Any, prefix: str = "") -> dict[str, Any]:

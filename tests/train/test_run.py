@@ -199,6 +199,21 @@ def test_a_run_begun_by_the_first_release_resumes_with_the_same_command(train, w
     assert "differs from this one in: seed" in train("--set", "seed=1", config="settings.yaml").err
 
 
+def test_a_first_release_run_that_is_overwritten_takes_todays_defaults_and_then_resumes(train, cli, work):
+    shutil.copytree(ROOT / "tests/train/format_1", work, dirs_exist_ok=True)
+    cli("tokenizer", "data/train.jsonl", "letters.model", "--type", "char")
+    options = ["--tokenizer", "letters.model", "--overwrite", "--max-hours", 0]
+    train(*options, config="settings.yaml", out="run")
+    assert load_model(work / "run/model").config.encoder.positions == "rotary"
+    assert "Resuming at step 1" in train(*options, config="settings.yaml", out="run").err
+
+
+def test_a_first_release_model_is_written_again_byte_for_byte(tmp_path):
+    """A recipe that is run again converts its checkpoint again, and stops if the result differs."""
+    save_model(load_model(stored := ROOT / "tests/train/format_1/run/model"), tmp_path)
+    assert snapshot(tmp_path) == snapshot(stored)
+
+
 def test_several_manifests_train_as_one(train, work):
     rows = read_jsonl(work / "data/train.jsonl")
     train(out="whole")
