@@ -64,7 +64,7 @@ def time_steps(folder: Path, device: torch.device, optimiser: str) -> float:
 
 
 def time_epoch(folder: Path, device: torch.device, epochs: int) -> float:
-    """The seconds of the last epoch of `newaconf train`, which include scoring one clip and saving the model."""
+    """The seconds of the last epoch of `newaconf train`, with scoring one clip and saving the model."""
     command = [sys.executable, "-m", "newaconf", "train", "--config", "paper", "--device", str(device)]
     command += [
         "--train",
