@@ -1,2 +1,2 @@
-# Laid over `scratch`: as many epochs of OpenSLR 43 as a CPU does in under an hour.
+# Laid over `scratch`: about as many epochs of OpenSLR 43 as a CPU does in an hour.
 epochs: 52
