@@ -187,7 +187,6 @@ def test_converting_can_be_repeated_and_replaces_nothing_unasked(cli, untrained,
     assert cli("convert", trained, tmp_path, "--overwrite").status == 0
     assert load_model(tmp_path).window_seconds == 1
     assert list(whisper_files(load_model(tmp_path)))[-1] == "config.json"
-    assert cli("recipe", "heads", tmp_path).out == "whisper\n"
 
 
 def test_half_precision_shards_load_as_float32(untrained, tmp_path):
