@@ -75,7 +75,7 @@ def _best(experiment: Path) -> tuple[str, str]:
     ]
     if not trained:
         raise UserError(f"{experiment} has no test transcripts. Run the recipe with --stage 5 first.")
-    return min(trained, key=lambda each: score_file(_transcripts(experiment, *each, "dev")).cer)
+    return min(trained, key=lambda each: score_file(_transcripts(experiment, each[0], each[1], "dev")).cer)
 
 
 def _row(system: str, head: str, split: str, scores: Scores) -> str:
