@@ -1,0 +1,1 @@
+"""Timed transcripts as other programs keep them: subtitles, ELAN and Praat."""
