@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from newaconf.model.dropout import Dropout
+from newaconf.model.linear import Linear
 
 
 def relative_positions(frames: int, width: int, device: torch.device) -> Tensor:
@@ -23,6 +24,9 @@ def _by_key(by_distance: Tensor) -> Tensor:
     so rows that are one shorter line the keys up.
     """
     frames = by_distance.shape[-2]
+    if torch.compiler.is_exporting():  # ONNX has no strides.
+        flat = by_distance.flatten(-2).narrow(-1, frames - 1, frames * (2 * frames - 1))
+        return flat.unflatten(-1, (frames, -1))[..., :frames]
     # One view, where a chain of them would fill and copy a whole gradient at each link.
     return by_distance.as_strided(
         (*by_distance.shape[:-1], frames), (*by_distance.stride()[:-2], 2 * frames - 1, 1), frames - 1
@@ -34,11 +38,11 @@ class RelativeAttention(nn.Module):
         super().__init__()
         self.heads = heads
         self.norm = nn.LayerNorm(width)
-        self.query = nn.Linear(width, width)
-        self.key = nn.Linear(width, width)
-        self.value = nn.Linear(width, width)
-        self.position = nn.Linear(width, width, bias=False)
-        self.output = nn.Linear(width, width)
+        self.query = Linear(width, width)
+        self.key = Linear(width, width)
+        self.value = Linear(width, width)
+        self.position = Linear(width, width, bias=False)
+        self.output = Linear(width, width)
         self.content_bias = nn.Parameter(torch.zeros(heads, width // heads))
         self.position_bias = nn.Parameter(torch.zeros(heads, width // heads))
         self.dropout = Dropout()
@@ -83,10 +87,10 @@ class RotaryAttention(nn.Module):
         super().__init__()
         self.heads = heads
         self.norm = nn.LayerNorm(width)
-        self.query = nn.Linear(width, width)
-        self.key = nn.Linear(width, width)
-        self.value = nn.Linear(width, width)
-        self.output = nn.Linear(width, width)
+        self.query = Linear(width, width)
+        self.key = Linear(width, width)
+        self.value = Linear(width, width)
+        self.output = Linear(width, width)
 
     def forward(self, x: Tensor, positions: Tensor, padding: Tensor) -> Tensor:
         """x is [batch, frames, width], positions are `rotary_positions`, and padding is [batch, frames]."""

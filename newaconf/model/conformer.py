@@ -3,12 +3,12 @@
 from typing import NamedTuple
 
 from torch import Tensor, nn
-from torch.nn import functional
 
 from newaconf.model.attention import RelativeAttention, RotaryAttention, relative_positions, rotary_positions
 from newaconf.model.config import EncoderConfig
 from newaconf.model.convolution import Convolution, Subsampler
 from newaconf.model.dropout import Dropout
+from newaconf.model.linear import Linear
 from newaconf.model.padding import padding_mask
 
 
@@ -22,12 +22,12 @@ class FeedForward(nn.Module):
     def __init__(self, width: int, factor: int) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(width)
-        self.expand = nn.Linear(width, factor * width)
+        self.expand = Linear(width, factor * width)
         self.dropout = Dropout()
-        self.output = nn.Linear(factor * width, width)
+        self.output = Linear(factor * width, width)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.output(self.dropout(functional.silu(self.expand(self.norm(x)))))
+        return self.output(self.dropout(self.expand.then_swish(self.norm(x))))
 
 
 class ConformerLayer(nn.Module):

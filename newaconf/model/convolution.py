@@ -1,6 +1,7 @@
 """The convolutional parts of the Conformer. None lets padding reach a real frame."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +10,7 @@ from torch.nn import functional
 from newaconf.model.config import EncoderConfig
 from newaconf.model.frontend import Count
 from newaconf.model.halving import Halving
+from newaconf.model.linear import Linear
 from newaconf.model.padding import padding_mask
 
 
@@ -28,7 +30,7 @@ class Subsampler(nn.Module):
                 if config.depthwise_subsampling
                 else stage
             )
-        self.output = nn.Linear(channels * self.frame_count(mels), config.width)
+        self.output = Linear(channels * self.frame_count(mels), config.width)
 
     def frame_count(self, frames: Count) -> Count:
         return (frames + self.factor - 1) // self.factor
@@ -63,12 +65,14 @@ class MaskedBatchNorm(nn.Module):
         self.register_buffer("running_var", torch.ones(width))
         self.sum_over_processes: Callable[[Tensor], Tensor] = torch.clone
 
+    def folded_into(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+        """A convolution's weight [width, 1, 1, kernel] and bias, made to apply the running statistics."""
+        scale = self.weight * (self.running_var + self.EPSILON).rsqrt()
+        return weight * scale[:, None, None, None], (bias - self.running_mean) * scale + self.bias
+
     def forward(self, x: Tensor, padding: Tensor) -> Tensor:
-        """x is [batch, frames, width] and padding [batch, frames]. The result is float32."""
+        """In training. x is [batch, frames, width] and padding [batch, frames]. The result is float32."""
         x = x.float()
-        if not self.training:
-            scale = self.weight * (self.running_var + self.EPSILON).rsqrt()
-            return torch.addcmul(self.bias - self.running_mean * scale, x, scale)
         real = (~padding[..., None]).float()
         sums = self.sum_over_processes(torch.cat([(x * real).sum((0, 1)), real.sum((0, 1))]))
         count = sums[-1].detach()
@@ -87,16 +91,22 @@ class Convolution(nn.Module):
     def __init__(self, width: int, kernel_size: int) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(width)
-        self.gate = nn.Linear(width, 2 * width)
+        self.gate = Linear(width, 2 * width)
         # Two-dimensional only because that has a fast kernel for frames stored channel by channel.
         self.depthwise = nn.Conv2d(
             width, width, (1, kernel_size), padding=(0, kernel_size // 2), groups=width
         )
         self.batch_norm = MaskedBatchNorm(width)
-        self.output = nn.Linear(width, width)
+        self.output = Linear(width, width)
 
     def forward(self, x: Tensor, padding: Tensor) -> Tensor:
         """x is [batch, frames, width] and padding [batch, frames]."""
         x = functional.glu(self.gate(self.norm(x))).masked_fill(padding[..., None], 0)
-        x = self.depthwise(x[:, None].permute(0, 3, 1, 2)).permute(0, 2, 3, 1).squeeze(1)
-        return self.output(functional.silu(self.batch_norm(x, padding)))
+        depthwise: Any = self.depthwise
+        weight, bias = depthwise.weight, depthwise.bias
+        if not self.training:
+            weight, bias = self.batch_norm.folded_into(weight, bias)
+        x = x[:, None].permute(0, 3, 1, 2)
+        x = functional.conv2d(x, weight, bias, padding=depthwise.padding, groups=depthwise.groups)
+        x = x.permute(0, 2, 3, 1).squeeze(1)
+        return self.output(functional.silu(self.batch_norm(x, padding) if self.training else x))

@@ -1,11 +1,13 @@
 """The subsampler's convolution, whose gradient torch computes at a third of a CPU's speed."""
 
-from itertools import product
+import itertools
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+
+from newaconf.model.linear import product, transposed_product
 
 
 class Halving(nn.Conv2d):
@@ -35,12 +37,12 @@ class _ByMatrixProducts(torch.autograd.Function):
         for_x, for_weight = x.new_zeros(x.shape), weight.new_empty(weight.shape)
         rows = gradient.reshape(-1, gradient.shape[-1])
         seen = x.new_empty(*gradient.shape[:-1], x.shape[-1])
-        for row, column in product(range(3), repeat=2):
+        for row, column in itertools.product(range(3), repeat=2):
             (frames_in, frames_out), (mels_in, mels_out) = _reach(row, x.shape[1]), _reach(column, x.shape[2])
             seen.zero_()[:, frames_out, mels_out] = x[:, frames_in, mels_in]
-            for_weight[:, row, column] = rows.T @ seen.flatten(0, 2)
-            torch.mm(rows, weight[:, row, column].contiguous(), out=seen.flatten(0, 2))
-            for_x[:, frames_in, mels_in].add_(seen[:, frames_out, mels_out])
+            for_weight[:, row, column] = transposed_product(rows, seen.flatten(0, 2))
+            spread = product(rows, weight[:, row, column].contiguous()).view(seen.shape)
+            for_x[:, frames_in, mels_in].add_(spread[:, frames_out, mels_out])
         return for_x.permute(0, 3, 1, 2), for_weight.permute(0, 3, 1, 2), rows.sum(0)
 
 

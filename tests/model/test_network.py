@@ -79,11 +79,12 @@ def test_masked_batch_norm_equals_torchs_on_the_real_frames():
     torch.manual_seed(0)
     x, padding = 3 + 2 * torch.randn(3, 9, 5), padding_mask(torch.tensor([9, 2, 5]), 9)
     ours, theirs = MaskedBatchNorm(5), torch.nn.BatchNorm1d(5)
-    for training in (True, False):
-        torch.testing.assert_close(
-            ours.train(training)(x, padding)[~padding], theirs.train(training)(x[~padding])
-        )
-        torch.testing.assert_close(list(ours.buffers()), [theirs.running_mean, theirs.running_var])
+    torch.testing.assert_close(ours(x, padding)[~padding], theirs(x[~padding]))
+    weight, bias = torch.randn(2, 5)
+    folded_weight, folded_bias = ours.folded_into(weight[:, None, None, None], bias)
+    torch.testing.assert_close(
+        x[0] * folded_weight.flatten() + folded_bias, theirs.eval()(x[0] * weight + bias)
+    )
 
 
 @pytest.mark.parametrize("frames", [1, 2, 7])
