@@ -1,4 +1,4 @@
-"""Short runs from scratch, each with its own change to one base, scored on slr43's dev clips.
+"""Short runs from scratch, each with its own change to one base, scored on slr43's dev clips and on slr54.
 
 CORPUS is the `source` folder that divide_slr43.py writes. Finished runs in OUT are not repeated.
 """
@@ -8,14 +8,18 @@ import logging
 from collections import Counter
 from pathlib import Path
 
+from slr43 import read_slr54
+
+import newaconf
 from newaconf.data.manifest import read_sentences
+from newaconf.scoring.rates import score
 from newaconf.text.aksharas import aksharas
 from newaconf.text.normalise import normalise
 from newaconf.text.tokenizer import Tokenizer, train_tokenizer
 from newaconf.train.config import load_config
 from newaconf.train.run import train
 
-BASE = "epochs=14 batch_seconds=40 encoder.layers=4"
+BASE = "epochs=14 batch_seconds=40 encoder.layers=4 augmentation.room_share=0"
 VARIANTS = {
     "base": "",
     "lower-rate": "optimiser.learning_rate=3e-3 optimiser.weight_decay=0.01",
@@ -26,6 +30,8 @@ VARIANTS = {
     "no-speeds": "augmentation.speed_change=0",
     "no-intermediate": "intermediate_ctc_weight=0",
     "adamw": "optimiser.name=adamw optimiser.learning_rate=3e-3",
+    "wider-speeds": "augmentation.speed_change=0.2",
+    "room": "augmentation.room_share=0.3",
     "relative": "encoder.positions=relative",
     "like-nemo": "encoder.kernel_size=31 encoder.scale_input=true "
     "spec_augment={frequency_width:27,time_masks:2,time_width:70,time_share:1}",
@@ -53,6 +59,7 @@ def main() -> None:
 
     manifests = options.corpus / "train.jsonl", options.corpus / "dev.jsonl"
     texts = [normalise(text) for text in read_sentences(manifests[0])]
+    other_voices = read_slr54()
     for name in options.names:
         tokenizer = options.out / name / "tokenizer.model"
         tokenizer.parent.mkdir(parents=True, exist_ok=True)
@@ -60,7 +67,9 @@ def main() -> None:
         changes = [each.replace(":", ": ") for each in f"{BASE} {VARIANTS.get(name, name)}".split()]
         config = load_config("default", changes, fine_tuning=False)
         run = train(*manifests, tokenizer.parent, config, tokenizer=tokenizer, device="cpu")
-        print(f"| {name} | {run.dev_cer:.2f} |", flush=True)
+        heard = newaconf.load(tokenizer.parent / "model").transcribe([each.clip for each in other_voices])
+        elsewhere = score([each.text for each in other_voices], [each.text for each in heard])
+        print(f"| {name} | {run.dev_cer:.2f} | {elsewhere.cer:.1f} |", flush=True)
 
 
 if __name__ == "__main__":

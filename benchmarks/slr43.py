@@ -9,6 +9,8 @@ from torch import Tensor
 
 import newaconf
 from newaconf.audio.read import Samples, read_audio
+from newaconf.data.corpora.entry import Entry
+from newaconf.data.corpora.source import open_corpus
 from newaconf.data.manifest import read_manifest, read_sentences
 from newaconf.decode.beam_search import BeamSearch
 from newaconf.decode.search_settings import SearchSettings
@@ -48,6 +50,11 @@ def load_split(asr: Recognizer, name: str) -> Split:
     log_probs = [asr.log_probs(clip, asr.sample_rate).to(asr.model.device) for clip in audio]
     greedy = score(texts, [each.text for each in asr.transcribe(audio, asr.sample_rate)])
     return Split(texts, audio, log_probs, greedy)
+
+
+def read_slr54() -> list[Entry]:
+    """Twenty original clips, from other microphones and both sexes."""
+    return list(open_corpus(SHARED / "data/slr54", lambda _: False, None).entries())
 
 
 def estimate_lm(order: int = 5, split: Callable[[str], Sequence[str]] = str.split) -> NGrams:
