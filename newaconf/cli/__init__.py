@@ -25,6 +25,7 @@ for command in (
     data.stats,
     models.tokenizer,
     models.convert,
+    models.export,
     train.train,
     models.danda,
     lm.lm,

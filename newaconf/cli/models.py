@@ -50,6 +50,20 @@ def convert(
     logger.info("Wrote %s: %s parameters.", out_dir, f"{model.parameter_count():,}")
 
 
+def export(
+    model: Model,
+    out_dir: Annotated[Path, Argument(help="The folder to write model.onnx and its tokens in.")],
+    language: Language = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Write a model's CTC head as ONNX, for sherpa-onnx or onnx-asr."""
+    from newaconf.port.onnx import export_onnx
+    from newaconf.port.source import open_model
+
+    export_onnx(open_model(model, language=language), out_dir, overwrite=overwrite)
+    logger.info("Wrote %s.", out_dir)
+
+
 def danda(
     model: Model,
     train: Annotated[Path, Option(help="A manifest in which some transcripts end in a danda.")],
