@@ -1,0 +1,97 @@
+"""XML that keeps its elements' places, so that a message names a line and an edit changes nothing else."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from xml.etree.ElementTree import Element, TreeBuilder
+from xml.parsers import expat
+from xml.sax.saxutils import escape, quoteattr
+
+from newaconf.errors import UserError
+
+_TAG_NAME = re.compile(rb"<[^\s/>]+")
+_ATTRIBUTE = re.compile(rb"""\s+(?P<name>[^\s=/>]+)\s*=\s*(?P<value>"[^"]*"|'[^']*')""")
+
+
+@dataclass(frozen=True, order=True)
+class Edit:
+    """`text` takes the place of the bytes from `start` to `end`."""
+
+    start: int
+    end: int
+    text: str
+
+
+class LocatedXml:
+    """A UTF-8 file with no DOCTYPE, and so with no entities that could swell or name other files."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._data = path.read_bytes()
+        self._opened: dict[Element, tuple[int, int]] = {}
+        self._closed: dict[Element, int] = {}
+        try:
+            self._data.decode()
+            self.root = self._parse()
+        except UnicodeDecodeError:
+            raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+        except expat.ExpatError as error:
+            reason = expat.ErrorString(error.code)
+            raise UserError(f"{path}:{error.lineno}: not valid XML ({reason}). Mend the file.") from None
+
+    def line(self, element: Element) -> int:
+        return self._opened[element][0]
+
+    def set_text(self, element: Element, text: str) -> Edit:
+        _, end = self._attributes(element)
+        end = self._data.index(b">", end)
+        if self._data[end - 1 : end] == b"/":
+            return Edit(end - 1, end + 1, f">{escape(text)}</{element.tag}>")
+        return Edit(end + 1, self._closed[element], escape(text))
+
+    def set_attribute(self, element: Element, name: str, value: str) -> Edit:
+        spans, end = self._attributes(element)
+        if name in spans:
+            return Edit(*spans[name], quoteattr(value))
+        return Edit(end, end, f" {name}={quoteattr(value)}")
+
+    def edited(self, edits: Iterable[Edit]) -> str:
+        parts, position = [], 0
+        for edit in sorted(edits):
+            parts += [self._data[position : edit.start].decode(), edit.text]
+            position = edit.end
+        return "".join([*parts, self._data[position:].decode()])
+
+    def _attributes(self, element: Element) -> tuple[dict[str, tuple[int, int]], int]:
+        """The bytes of each quoted value in the start tag, and where the last one ends."""
+        spans = {}
+        match = _TAG_NAME.match(self._data, self._opened[element][1])
+        assert match
+        while attribute := _ATTRIBUTE.match(self._data, match.end()):
+            spans[attribute["name"].decode()] = attribute.span("value")
+            match = attribute
+        return spans, match.end()
+
+    def _parse(self) -> Element:
+        parser, builder = expat.ParserCreate(), TreeBuilder()
+
+        def start(tag: str, attributes: dict[str, str]) -> None:
+            self._opened[builder.start(tag, attributes)] = parser.CurrentLineNumber, parser.CurrentByteIndex
+
+        def end(tag: str) -> None:
+            self._closed[builder.end(tag)] = parser.CurrentByteIndex
+
+        def check_encoding(_version: str, encoding: str | None, _standalone: int) -> None:
+            if encoding and encoding.upper() != "UTF-8":
+                raise UserError(f"{self.path}:1: its encoding is '{encoding}'. Save it as UTF-8.")
+
+        def refuse_doctype(*_: object) -> None:
+            where = f"{self.path}:{parser.CurrentLineNumber}"
+            raise UserError(f"{where}: a DOCTYPE is never read, since it can name other files. Remove it.")
+
+        parser.StartElementHandler, parser.EndElementHandler = start, end
+        parser.CharacterDataHandler = builder.data
+        parser.XmlDeclHandler, parser.StartDoctypeDeclHandler = check_encoding, refuse_doctype
+        parser.Parse(self._data, True)
+        return builder.close()

@@ -1,0 +1,97 @@
+"""Subtitles: SubRip (.srt) and WebVTT."""
+
+import html
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from newaconf.formats.draft import milliseconds, one_line
+from newaconf.formats.timed import Segment, Word
+
+_MAX_CHARACTERS = 84  # Two lines on a screen.
+_MIN_SECONDS, _MAX_SECONDS = 1.0, 7.0
+
+# SubRip has no escapes. An invisible joiner breaks up what a player would take for a tag, an entity or times.
+_SRT_MARKUP = re.compile(r"<(?=/?[A-Za-z])|\{(?=\\)|&(?=#?\w+;)|--(?=> ?\d+:)")
+_WORD_JOINER = "\u2060"
+
+
+def to_srt(segments: Sequence[Segment]) -> str:
+    """Where there are several speakers, a cue begins with the name of its own."""
+    cues = _cues(segments)
+    several = len({cue.speaker for cue in cues}) > 1
+    blocks = []
+    for number, cue in enumerate(cues, 1):
+        text = f"{cue.speaker}: {cue.text}" if several and cue.speaker else cue.text
+        inert = _SRT_MARKUP.sub(rf"\g<0>{_WORD_JOINER}", text)
+        blocks.append(f"{number}\n{_times(cue, ',')}\n{inert}\n\n")
+    return "".join(blocks)
+
+
+def to_vtt(segments: Sequence[Segment]) -> str:
+    blocks = ["WEBVTT\n\n"]
+    for cue in _cues(segments):
+        voice = f"<v {html.escape(cue.speaker, quote=False)}>" if cue.speaker else ""
+        blocks.append(f"{_times(cue, '.')}\n{voice}{html.escape(cue.text, quote=False)}\n\n")
+    return "".join(blocks)
+
+
+def _cues(segments: Sequence[Segment]) -> list[Segment]:
+    tidy = (
+        replace(each, text=one_line(each.text), speaker=one_line(each.speaker or "")) for each in segments
+    )
+    return sorted((cue for each in tidy if each.text for cue in _cut(each)), key=lambda cue: cue.start)
+
+
+def _cut(segment: Segment) -> Iterator[Segment]:
+    words = _words_as_written(segment)
+    if not words or _fits(segment.text, segment.end - segment.start):
+        yield segment
+        return
+    runs = _runs(words)
+    for run, limit in zip(runs, [*(run[0].start for run in runs[1:]), segment.end], strict=True):
+        start = run[0].start
+        end = max(run[-1].end, min(start + _MIN_SECONDS, limit))
+        yield Segment(_text(run), start, end, speaker=segment.speaker)
+
+
+def _words_as_written(segment: Segment) -> list[Word]:
+    """Each word with the spaces and punctuation that follow it; none if the words are not the text's."""
+    cuts, position = [], 0
+    for word in segment.words:
+        position = segment.text.find(word.text, position)
+        if position < 0:
+            return []
+        cuts.append(position)
+        position += len(word.text)
+    edges = [0, *cuts[1:], len(segment.text)]
+    return [replace(word, text=segment.text[edges[i] : edges[i + 1]]) for i, word in enumerate(segment.words)]
+
+
+def _runs(words: list[Word]) -> list[list[Word]]:
+    """Halve the words at the longest pause near their middle until each run fits, so none is a stray word."""
+    count = len(words)
+    if count == 1 or _fits(_text(words), words[-1].end - words[0].start):
+        return [words]
+    margin = max(count // 4, 1)
+    cut = max(
+        range(margin, count - margin + 1),
+        key=lambda index: (round(words[index].start - words[index - 1].end, 1), -abs(2 * index - count)),
+    )
+    return _runs(words[:cut]) + _runs(words[cut:])
+
+
+def _text(words: list[Word]) -> str:
+    return "".join(word.text for word in words).strip()
+
+
+def _fits(text: str, seconds: float) -> bool:
+    return len(text) <= _MAX_CHARACTERS and seconds <= _MAX_SECONDS
+
+
+def _times(cue: Segment, decimal_mark: str) -> str:
+    start = milliseconds(cue.start)
+    return " --> ".join(
+        f"{ms // 3_600_000:02}:{ms // 60_000 % 60:02}:{ms // 1000 % 60:02}{decimal_mark}{ms % 1000:03}"
+        for ms in (start, max(milliseconds(cue.end), start + 1))
+    )
