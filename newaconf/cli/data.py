@@ -14,11 +14,19 @@ logger = logging.getLogger(__name__)
 
 def prepare(
     source: Annotated[
-        str, Argument(help="A folder; a CSV, TSV, manifest or parquet file; a Hub dataset id; or openslr43.")
+        str,
+        Argument(
+            help="A folder; a CSV, TSV, manifest, parquet, ELAN or TextGrid file; a Hub dataset id; "
+            "or openslr43."
+        ),
     ],
     out_dir: Annotated[Path, Argument(help="The folder to write the manifests in.")],
     language: Annotated[
         str | None, Option(help="The language to take, as the corpus names it: ne_np, nepali, ...")
+    ] = None,
+    tier: Annotated[
+        list[str] | None,
+        Option(help="An ELAN or Praat tier that holds transcripts, or a pattern such as 'tx@*'. Repeatable."),
     ] = None,
     overwrite: Overwrite = False,
 ) -> None:
@@ -26,7 +34,7 @@ def prepare(
     from newaconf.data.prepare import SKIPPED
     from newaconf.data.prepare import prepare as run
 
-    prepared = run(source, out_dir, language=language, overwrite=overwrite)
+    prepared = run(source, out_dir, language=language, tiers=tier or (), overwrite=overwrite)
     for split, rows in prepared.splits.items():
         hours = sum(row.get("duration", 0) for row in rows) / 3600
         print(f"{split}: {len(rows):,} utterances, {hours:.2f} hours")

@@ -2,6 +2,7 @@
 
 import logging
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path, PurePosixPath
@@ -51,18 +52,26 @@ class _Checked:
     @property
     def is_kept(self) -> bool:
         # Dropping a bad clip from an official test split would flatter the score; kept, it counts as deleted.
-        return self.fault is None or (self.entry.split == "test" and bool(normalise(self.entry.text)))
+        can_be_scored = bool(normalise(self.entry.text)) and not self.entry.fault
+        return self.fault is None or (self.entry.split == "test" and can_be_scored)
 
 
 def prepare(
-    source: str | Path, out_dir: Path, *, language: str | None = None, overwrite: bool = False
+    source: str | Path,
+    out_dir: Path,
+    *,
+    language: str | None = None,
+    tiers: Sequence[str] = (),
+    overwrite: bool = False,
 ) -> Prepared:
     """Write the manifests of `source`: a folder, a file, a Hub dataset id or "openslr43".
 
     `language` chooses one of a multilingual corpus, by the name that its folders, files or rows give it.
+    `tiers` are the names, or shell-style patterns, of the tiers to read from ELAN and Praat files.
     """
     out_dir = out_dir.resolve()  # From a linked folder, `..` leads to the parent of the real one.
-    corpus = _open(source if isinstance(source, Path) else locate(source, language), out_dir, language)
+    location = source if isinstance(source, Path) else locate(source, language)
+    corpus = _open(location, out_dir, language, tiers)
     checked = list(in_threads(partial(_check, out_dir=out_dir, overwrite=overwrite), corpus.entries()))
     faulty = [item for item in checked if item.fault]
     _report(faulty)
@@ -87,7 +96,7 @@ def prepare(
     return prepared
 
 
-def _open(path: Path, out_dir: Path, language: str | None) -> Corpus:
+def _open(path: Path, out_dir: Path, language: str | None, tiers: Sequence[str]) -> Corpus:
     def is_output(file: Path) -> bool:
         in_prepared_folder = file.parent.resolve() == out_dir or (
             file.parent != path and (file.parent / SKIPPED).exists()
@@ -98,7 +107,7 @@ def _open(path: Path, out_dir: Path, language: str | None) -> Corpus:
         raise UserError(f"{out_dir} is a file. Name a folder to write the manifests in.")
     if path.resolve() in (out_dir, *(out_dir / name for name in _OUTPUTS)):
         raise UserError(f"{path} cannot be both read and written. Write to {out_dir / 'prepared'}, say.")
-    corpus = open_corpus(path, is_output, language)
+    corpus = open_corpus(path, is_output, language, tiers)
     logger.info("Reading %s.", first_few([str(listing) for listing in corpus.listings]))
     return corpus
 
@@ -112,8 +121,8 @@ def _check(entry: Entry, out_dir: Path, overwrite: bool) -> _Checked:
             raise already_exists(path)
         entry = replace(entry, clip=replace(entry.clip, path=path), embedded=None)
     item = _Checked(entry, is_embedded=embedded is not None)
-    if not normalise(entry.text):
-        return replace(item, fault="the transcript is empty")
+    if entry.fault or not normalise(entry.text):
+        return replace(item, fault=entry.fault or "the transcript is empty")
     result = seconds_or_fault(entry.clip, embedded)
     if isinstance(result, str):
         return replace(item, fault=result)

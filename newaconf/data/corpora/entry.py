@@ -21,7 +21,7 @@ class Entry:
     """An utterance as its corpus lists it, at `where` (`file:line`).
 
     `split` is the official one, if there is any. `embedded` is audio that the listing itself holds;
-    `clip.path` is then the name to store it under.
+    `clip.path` is then the name to store it under. `fault` is why the listing itself makes it unusable.
     """
 
     where: str
@@ -31,6 +31,7 @@ class Entry:
     split: str | None = None
     embedded: bytes | None = field(default=None, repr=False)
     language: str | None = None
+    fault: str | None = None
 
 
 def parse_label(value: object) -> str | None:

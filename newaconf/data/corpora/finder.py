@@ -57,6 +57,10 @@ class AudioFinder:
         """Whether any audio file has that name."""
         return _nfc(_portable(written).name) in self._by_name
 
+    def named(self, name: str) -> list[Path]:
+        """The audio files with that name, which may lack its suffix."""
+        return self._by_name.get(_nfc(name), [])
+
     def _claim(self, found: Path, expected: Path, where: str) -> Path:
         """Refuse to give one file to rows that look in different folders: one of them has lost its own."""
         folder, first = self._claims.setdefault(found, (expected.parent, where))
@@ -67,7 +71,7 @@ class AudioFinder:
         return found
 
     def _namesakes(self, path: PurePosixPath, folder: Path) -> list[Path]:
-        everywhere = self._by_name.get(_nfc(path.name), [])
+        everywhere = self.named(path.name)
         if path.is_absolute() or not everywhere:
             return everywhere
         named_folder = folder / path.parent

@@ -4,11 +4,12 @@ import glob
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from newaconf import hub
+from newaconf.data.corpora.annotated import is_annotated, read_annotated
 from newaconf.data.corpora.download import fetch_openslr43
 from newaconf.data.corpora.entry import Entry, split_named_by
 from newaconf.data.corpora.finder import AudioFinder, files_under
@@ -34,7 +35,10 @@ def _read_table_or_fleurs(path: Path, finder: AudioFinder) -> list[Entry]:
 
 # Where a folder holds several layouts side by side, the earlier one is read.
 _PREFERENCE: tuple[Reader, ...] = (read_nemo, read_parquet, read_kaldi, read_openslr, _read_table_or_fleurs)
-_LAYOUTS = "parquet files, JSON Lines manifests, a Kaldi wav.scp, an OpenSLR index, or a CSV or TSV file"
+_LAYOUTS = (
+    "parquet files, JSON Lines manifests, a Kaldi wav.scp, an OpenSLR index, a CSV or TSV file, "
+    "or ELAN or Praat files"
+)
 _SHARD = re.compile(r"[-_]?\d+(-of-(?P<count>\d+).*)?\.parquet$")
 
 
@@ -73,15 +77,48 @@ def locate(source: str, language: str | None) -> Path:
     return Path(source)
 
 
-def open_corpus(path: Path, is_output: Callable[[Path], bool], language: str | None) -> Corpus:
-    """The corpus in a file or a folder. Files for which `is_output` holds are no part of it."""
+def open_corpus(
+    path: Path, is_output: Callable[[Path], bool], language: str | None, tiers: Sequence[str]
+) -> Corpus:
+    """The corpus in a file or a folder. Files for which `is_output` holds are no part of it.
+
+    ELAN and Praat files are read if `tiers` are named, or if there is no other listing.
+    """
+    everything = list(files_under(path)) if path.is_dir() else [path]
+    annotated = [file for file in everything if is_annotated(file)]
+    files = [file for file in everything if _is_listing(file) and not is_output(file)]
+    if tiers and not annotated:
+        raise UserError(f"--tier is for .eaf and .TextGrid files, and {path} has none. Leave it out.")
+    if annotated and (tiers or not files):
+        return _open_annotated(path if path.is_dir() else path.parent, annotated, language, tiers)
     if not path.is_dir():
         reader = _reader_for(path)
         if reader is None:
             raise UserError(f"Cannot read a corpus from {path}. Unpack or export it to {_LAYOUTS}.")
         return Corpus(path.parent, reader, {path: None}, _row_language([path], path.parent, language))
-    files = [file for file in files_under(path) if _is_listing(file) and not is_output(file)]
+    if annotated:
+        logger.info("Not reading the ELAN and Praat files in %s. To read them instead, give --tier.", path)
     return _choose_listings(path, files, language)
+
+
+def _open_annotated(root: Path, files: list[Path], language: str | None, tiers: Sequence[str]) -> Corpus:
+    files = _in_language(files, root, language)
+    # Only a folder's whole name marks a split: test.eaf and "training day" are ordinary names.
+    tops = {file: file.relative_to(root).parts[0] for file in files}
+    splits = {file: split_named_by(top) if top.isalpha() else None for file, top in tops.items()}
+    if "train" not in splits.values():
+        splits = dict.fromkeys(files)
+    elif others := [str(file) for file in files if not splits[file]]:
+        logger.info("Not reading %s.", first_few(others))
+        files = [file for file in files if splits[file]]
+    entries = read_annotated(files, root, tiers)
+    listings = {file: splits[file] for file in entries}
+    return Corpus(root, lambda file, _: entries[file], listings, _row_language(listings, root, language))
+
+
+def _in_language(files: list[Path], root: Path, language: str | None) -> list[Path]:
+    """The files whose paths name the language; all of them if none does."""
+    return [file for file in files if language and names_language(file.relative_to(root), language)] or files
 
 
 def _fetch_dataset(hub_id: str, language: str | None) -> Path:
@@ -97,10 +134,8 @@ def _fetch_dataset(hub_id: str, language: str | None) -> Path:
 
 
 def _choose_listings(path: Path, files: list[Path], language: str | None) -> Corpus:
-    if language:
-        files = [file for file in files if names_language(file.relative_to(path), language)] or files
     found: dict[tuple[int, int], dict[Path, str | None]] = defaultdict(dict)
-    for file in files:
+    for file in _in_language(files, path, language):
         found[len(file.parts), _PREFERENCE.index(_reader_for(file))][file] = _split_of(file.relative_to(path))
     if not found:
         raise UserError(f"Found no corpus in {path}. It should hold {_LAYOUTS}.")
