@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from operator import length_hint
 from typing import TypeVar
 
@@ -15,9 +14,9 @@ console = Console(stderr=True)
 
 
 @contextmanager
-def progress_bar(description: str, total: int | None) -> Iterator[Callable[[int], None]]:
-    """A bar that vanishes at the end, and that a log file never sees. Yields a function to advance it."""
-    with Progress(
+def progress_bar(description: str, total: int | None) -> Iterator[Callable[[float], None]]:
+    """Yields a function that advances a bar. It vanishes at the end, and a log file never sees it."""
+    progress = Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(),
         MofNCompleteColumn(),
@@ -26,8 +25,19 @@ def progress_bar(description: str, total: int | None) -> Iterator[Callable[[int]
         transient=True,
         redirect_stdout=False,
         disable=not (console.is_terminal or console.is_jupyter),
-    ) as progress:
-        yield partial(progress.advance, progress.add_task(description, total=total))
+    )
+    task = progress.add_task(description, total=total)
+
+    def advance(amount: float) -> None:
+        progress.advance(task, amount)
+        if not progress.finished:  # Work that is done in one step needs no bar.
+            progress.start()
+
+    try:
+        yield advance
+    finally:
+        if progress.live.is_started:
+            progress.stop()
 
 
 def track(items: Iterable[Item], description: str, total: int | None = None) -> Iterator[Item]:

@@ -36,6 +36,11 @@ def noise(samples, seed=0):
     return np.random.default_rng(seed).normal(0, 0.1, samples).astype(np.float32)
 
 
+def bursts(samples, seed=0):
+    """Noise that comes and goes, so that it is not passed over as steady."""
+    return noise(samples, seed) * np.where(np.arange(samples) % 6400 < 3200, np.float32(1), np.float32(0.1))
+
+
 def tone_corpus(folder, count, seed=0, name="train"):
     """A manifest of a language in which each letter is a tone. A tiny model learns it in seconds."""
     random = np.random.default_rng(seed)

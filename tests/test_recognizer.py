@@ -6,9 +6,10 @@ import torch
 import newaconf
 from newaconf import recognizer
 from newaconf.audio.read import AudioError
+from newaconf.decode import pools
 from newaconf.decode.transcript import Transcript
 from newaconf.errors import UserError
-from tests.helpers import RATE, noise, read_jsonl, tiny_model
+from tests.helpers import RATE, bursts, noise, read_jsonl, tiny_model
 
 
 @pytest.fixture
@@ -31,7 +32,7 @@ def test_paths_arrays_tensors_and_pairs_give_upstreams_transcript(shared):
 
 
 def test_order_is_kept_across_pools_and_a_bad_clip_costs_only_itself(asr, monkeypatch):
-    monkeypatch.setattr(recognizer, "_POOL_SECONDS", 2)
+    monkeypatch.setattr(pools, "_POOL_SECONDS", 2)
     clips = [noise(size, size) for size in np.random.default_rng(0).integers(800, RATE, 20)]
     expected = [asr.transcribe(clip, RATE).text for clip in clips]
     assert len(set(expected)) > 10
@@ -46,8 +47,10 @@ def test_order_is_kept_across_pools_and_a_bad_clip_costs_only_itself(asr, monkey
 
 
 def test_one_bad_clip_raises(asr):
+    with pytest.raises(AudioError, match="NaN"):
+        asr.transcribe(np.append(bursts(121 * RATE), np.nan), RATE)
     with pytest.raises(AudioError, match="longer than 120 s"):
-        asr.transcribe(np.zeros(121 * RATE), RATE)
+        asr.log_probs(np.zeros(121 * RATE), RATE)
     with pytest.raises(UserError, match="needs its rate"):
         asr.transcribe(noise(RATE))
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 import numpy as np
+import soxr
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
@@ -21,6 +22,8 @@ _SMOOTHING_FRAMES = 5
 _DIGITAL_SILENCE = -100.0  # The rounding noise of 16-bit samples is just below this.
 _FADE_FRAMES = 6  # How far the window and the smoothing spread digital silence.
 _NOISE_FRAMES = 3 * FRAME_RATE  # A sound that lasts this long without a dip is noise.
+_STEADY_DB = 3.0
+_FEWEST_STEADY_WINDOWS = 25  # A second. Anything shorter might be one held vowel.
 
 
 def frame_levels(blocks: Iterable[Samples]) -> Decibels:
@@ -53,13 +56,23 @@ def above_noise(levels: Decibels) -> Decibels:
     return np.maximum(levels - np.interp(np.arange(len(levels)), measured, floor), 0).astype(np.float32)
 
 
+def is_steady(samples: Samples, sample_rate: int) -> bool:
+    """Whether a clip is only silence, or a sound whose level never changes as that of speech does."""
+    powers = _powers(soxr.resample(samples, sample_rate, SAMPLE_RATE), hop=len(_WINDOW))
+    powers = powers.clip(min=10 ** (_DIGITAL_SILENCE / 10))
+    if len(powers) < _FEWEST_STEADY_WINDOWS:
+        return not samples.any()
+    low, middle, high = np.quantile(10 * np.log10(np.convolve(powers, np.ones(3), "valid")), (0.1, 0.5, 1))
+    return bool(max(high - middle, middle - low) < _STEADY_DB)
+
+
 def around(values: NDArray, width: int) -> NDArray:
     """A view of the `width` values centred on each one: [frames, width]. `width` is odd."""
     return sliding_window_view(np.pad(values, width // 2, "edge"), width)
 
 
-def _powers(samples: Samples) -> NDArray[np.float32]:
+def _powers(samples: Samples, hop: int = _HOP) -> NDArray[np.float32]:
     if len(samples) < len(_WINDOW):
         return np.zeros(0, np.float32)
-    spectra = np.fft.rfft(sliding_window_view(samples, len(_WINDOW))[::_HOP] * _WINDOW)[:, _BAND]
+    spectra = np.fft.rfft(sliding_window_view(samples, len(_WINDOW))[::hop] * _WINDOW)[:, _BAND]
     return (np.square(np.abs(spectra)).sum(1) * 2 / (len(_WINDOW) * _WINDOW @ _WINDOW)).astype(np.float32)

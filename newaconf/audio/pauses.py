@@ -1,13 +1,14 @@
 """Cutting a recording of any length at its pauses. Times here are in frames, unless named as seconds."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from newaconf.audio.levels import FRAME_RATE, SAMPLE_RATE, Decibels, above_noise, around, frame_levels
-from newaconf.audio.read import Clip, stream_audio
+from newaconf.audio.read import Clip, Samples, stream_audio
 from newaconf.errors import UserError
+from newaconf.progress import track
 
 Span = tuple[int, int]
 
@@ -30,18 +31,27 @@ def cut_at_pauses(recording: Clip, max_seconds: float) -> list[Clip]:
     """
     if not 1 <= max_seconds < math.inf:
         raise UserError(f"The longest segment must be 1 s or more, not {max_seconds:g} s.")
-    levels = frame_levels(stream_audio(recording, SAMPLE_RATE))
+    return [
+        Clip(
+            recording.path,
+            round(recording.offset + start / FRAME_RATE, 6),
+            (stop - start) / FRAME_RATE,
+            recording.channel,
+        )
+        for start, stop in speech_spans(stream_audio(recording, SAMPLE_RATE), max_seconds)
+    ]
+
+
+def speech_spans(blocks: Iterable[Samples], max_seconds: float) -> list[Span]:
+    """Where the speech is in a recording, given as `blocks` at `SAMPLE_RATE`."""
+    levels = frame_levels(track(blocks, "Finding pauses"))
     if not len(levels):
         return []
     heights, longest = above_noise(levels), int(max_seconds * FRAME_RATE)
     phrases = [
         (max(start - _MARGIN, 0), min(stop + _MARGIN, len(levels))) for start, stop in _phrases(heights)
     ]
-    return [
-        Clip(recording.path, round(recording.offset + start / FRAME_RATE, 6), (stop - start) / FRAME_RATE)
-        for span in _join_short(phrases, longest)
-        for start, stop in _split_long(span, heights, longest)
-    ]
+    return [part for span in _join_short(phrases, longest) for part in _split_long(span, heights, longest)]
 
 
 def _phrases(heights: Decibels) -> list[Span]:

@@ -23,6 +23,7 @@ AUDIO_SUFFIXES = frozenset(
 LOWEST_RATE, HIGHEST_RATE = 4_000, 768_000
 
 _MAX_CHANNELS = 64
+_LOUDEST = 2.0**32  # Integers that were stored unscaled still work. Far beyond them, powers overflow.
 _BLOCK_FRAMES = 1 << 18
 
 
@@ -30,13 +31,21 @@ class AudioError(UserError):
     """One clip cannot be used. Its neighbours are not affected."""
 
 
+class TooLong(AudioError):
+    """A clip has passed the length that its reader can hold."""
+
+
 @dataclass(frozen=True)
 class Clip:
-    """A file, or the `duration` seconds of it that begin at `offset`."""
+    """A file, or the `duration` seconds of it that begin at `offset`.
+
+    `channel` counts from 1. Without one, the channels are averaged.
+    """
 
     path: Path
     offset: float = 0.0
     duration: float | None = None
+    channel: int | None = None
 
     def __str__(self) -> str:
         return f"{self.path} at {self.offset:g} s" if self.offset else str(self.path)
@@ -47,7 +56,7 @@ def read_audio(clip: Clip, sample_rate: int, max_seconds: float = math.inf) -> S
     with _decoding(clip) as (rate, blocks):
         mono, frames = [np.zeros(0, np.float32)], 0
         for block in blocks:
-            mono.append(block.mean(axis=1))
+            mono.append(block)
             frames += len(block)
             _check_length(frames / rate, max_seconds)
         return to_samples(np.concatenate(mono), rate, sample_rate)
@@ -58,7 +67,7 @@ def stream_audio(clip: Clip, sample_rate: int) -> Iterator[Samples]:
     with _decoding(clip) as (rate, blocks):
         resampler = soxr.ResampleStream(rate, sample_rate, num_channels=1)
         for block in _checked(blocks):
-            yield resampler.resample_chunk(block.mean(axis=1))
+            yield resampler.resample_chunk(block)
         yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
 
 
@@ -97,12 +106,14 @@ def _check_length(seconds: float, max_seconds: float) -> None:
     if seconds == 0:
         raise AudioError("there are no samples")
     if seconds > max_seconds:
-        raise AudioError(f"longer than {max_seconds:g} s; cut it, or list its parts with offset and duration")
+        raise TooLong(f"longer than {max_seconds:g} s; cut it, or list its parts with offset and duration")
 
 
 def _check_finite(samples: Samples) -> None:
     if not np.isfinite(samples).all():
         raise AudioError("some samples are NaN or infinite")
+    if samples.size and max(samples.max(), -samples.min()) > _LOUDEST:
+        raise AudioError("the samples are far out of range; they should be from -1 to 1")
 
 
 def _checked(blocks: Iterator[Samples]) -> Iterator[Samples]:
@@ -116,7 +127,7 @@ def _checked(blocks: Iterator[Samples]) -> Iterator[Samples]:
 
 @contextmanager
 def _decoding(clip: Clip) -> Iterator[tuple[int, Iterator[Samples]]]:
-    """The file's rate, and the clip as blocks of [time, channels]. Every failure names the clip."""
+    """The file's rate, and the clip as blocks of [time]. Every failure names the clip."""
     try:
         with clip.path.open("rb") as stream, _open_sound(stream) as sound:
             if sound is None:
@@ -124,12 +135,26 @@ def _decoding(clip: Clip) -> Iterator[tuple[int, Iterator[Samples]]]:
 
                 with open_container(clip.path, clip.offset) as container:
                     _check_rate(container.rate)
-                    yield container.rate, container.blocks(clip.offset, *_frame_range(clip, container.rate))
+                    blocks = container.blocks(clip.offset, *_frame_range(clip, container.rate))
+                    yield container.rate, _mono(blocks, clip.channel)
             else:
                 _check_rate(sound.samplerate)
-                yield sound.samplerate, _sound_blocks(sound, clip)
+                yield sound.samplerate, _mono(_sound_blocks(sound, clip), clip.channel)
     except (OSError, ValueError, soundfile.LibsndfileError) as error:
-        raise AudioError(f"{clip}: {getattr(error, 'strerror', None) or error}") from None
+        kind = TooLong if isinstance(error, TooLong) else AudioError
+        raise kind(f"{clip}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def _mono(blocks: Iterator[Samples], channel: int | None) -> Iterator[Samples]:
+    """Blocks of [time, channels] as [time]."""
+    for block in blocks:
+        count = block.shape[1]
+        if channel is not None and not 1 <= channel <= count:
+            raise AudioError(f"there is no channel {channel}: it has {count}, and the first is 1")
+        # A product, because numpy's mean over so short an axis takes longer than decoding does.
+        yield (
+            block @ np.full(count, 1 / count, np.float32) if channel is None else block[:, channel - 1].copy()
+        )
 
 
 @contextmanager

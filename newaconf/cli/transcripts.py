@@ -1,6 +1,7 @@
 """Commands that make and score transcripts."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -12,27 +13,41 @@ from newaconf.cli.options import (
     BatchSize,
     Device,
     Head,
-    Inputs,
     Language,
     Model,
     Overwrite,
 )
 from newaconf.cli.search import Beam, Lm, LmWeight, UnseenCost, WordBonus
 from newaconf.errors import UserError
-from newaconf.files import check_writable, to_json, to_json_lines, write_atomically
+from newaconf.files import to_json
 
 logger = logging.getLogger(__name__)
-
-_OTHER_FORMATS = {".eaf", ".gz", ".srt", ".textgrid", ".vtt"}
 
 
 def transcribe(
     model: Model,
-    inputs: Inputs,
-    output: Annotated[Path | None, Option("--output", "-o", help="The default is standard output.")] = None,
+    inputs: Annotated[list[Path], Argument(metavar="AUDIO|FOLDER|MANIFEST|EAF...")],
+    output: Annotated[
+        str | None,
+        Option(
+            "--output",
+            "-o",
+            metavar="FILE|FOLDER/",
+            help="A folder gets a file for each recording. The default is standard output.",
+        ),
+    ] = None,
     form: Annotated[
-        Literal["text", "jsonl"] | None,
-        Option("--format", help="The default is jsonl for -o FILE.jsonl, and otherwise text."),
+        Literal["text", "jsonl", "srt", "vtt", "eaf", "textgrid"] | None,
+        Option("--format", help="The default follows the name of the output, and is otherwise text."),
+    ] = None,
+    timestamps: Annotated[
+        bool, Option("--timestamps", help="Add segments and words to JSON rows, with times and confidence.")
+    ] = False,
+    channel: Annotated[
+        int | None, Option(min=1, help="Hear only this channel: 1 is the left. The default is their mean.")
+    ] = None,
+    tier: Annotated[
+        list[str] | None, Option(help="In an .eaf, fill the empty annotations of this tier; may be repeated.")
     ] = None,
     head: Head = None,
     lm: Lm = None,
@@ -46,19 +61,14 @@ def transcribe(
     device: Device = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Transcribe clips. Status 3 means that the output is whole but some clips failed or were cut short."""
+    """Transcribe recordings of any length. Status 3 means that some clips failed or were cut short."""
     from newaconf import load
-    from newaconf.data.inputs import gather_utterances
-    from newaconf.data.manifest import is_manifest
+    from newaconf.experiments.documents import Request, plan_documents, write_documents
 
-    as_rows = form == "jsonl" or (form is None and output is not None and is_manifest(output))
-    if n_best and not as_rows:
+    request = Request(inputs, output, form, timestamps, tier or (), overwrite)
+    if n_best and request.format != "jsonl":
         raise UserError("--n-best needs --format jsonl.")
-    if output:
-        if output.suffix.lower() in _OTHER_FORMATS:
-            raise UserError(f"Cannot write {output.suffix} files. Name a .txt or .jsonl file.")
-        check_writable(output, overwrite=overwrite)
-    utterances = gather_utterances(inputs, output.parent if output else Path())
+    documents = plan_documents(request)
     recognizer = load(model, language=language, device=device)
     search = None
     if any(option is not None for option in (lm, beam, lm_weight, word_bonus, unseen_cost)):
@@ -66,31 +76,17 @@ def transcribe(
             lm, head=head, beam=beam, lm_weight=lm_weight, word_bonus=word_bonus, unseen_cost=unseen_cost
         )
         logger.info("Searching with the %s head: %s.", search.head, search.settings)
-    transcripts = recognizer.transcribe(
-        [utterance.clip for utterance in utterances],
-        head=head,
-        search=search,
-        n_best=n_best,
-        batch_size=batch_size,
+    clips = [replace(clip, channel=channel) for document in documents for clip in document.clips]
+    transcripts = recognizer.transcribe_each(
+        clips, head=head, search=search, n_best=n_best, batch_size=batch_size
     )
+    faulty = write_documents(documents, transcripts, overwrite=overwrite)
 
-    results = zip(utterances, transcripts, strict=True)
-    if as_rows:
-        content = to_json_lines(transcript.added_to(utterance.row) for utterance, transcript in results)
-    elif any(source.is_dir() for source in inputs):  # The user does not know the order of a folder.
-        content = "".join(f"{utterance.clip}\t{transcript.text}\n" for utterance, transcript in results)
-    else:
-        content = "".join(f"{transcript.text}\n" for transcript in transcripts)
-    if output:
-        write_atomically(output, content)
-    else:
-        print(content, end="")
-
-    if failed := sum(transcript.error is not None for transcript in transcripts):
-        logger.warning("%d of %d clips failed.", failed, len(transcripts))
-    if cut_short := sum(transcript.cut_short for transcript in transcripts):
-        logger.warning("%d of %d transcripts were cut short.", cut_short, len(transcripts))
-    if failed or cut_short:
+    if failed := sum(transcript.error is not None for transcript in faulty):
+        logger.warning("%d of %d clips failed.", failed, len(clips))
+    if cut_short := len(faulty) - failed:
+        logger.warning("%d of %d transcripts were cut short.", cut_short, len(clips))
+    if faulty:
         raise SystemExit(SOME_CLIPS_FAILED)
 
 

@@ -19,6 +19,7 @@ from newaconf.decode.fusion_tables import FusionTables, build_fusion_tables
 from newaconf.decode.lexicon import Lexicon
 from newaconf.decode.rnnt_beam import RnntSearch
 from newaconf.decode.search_settings import Found, SearchSettings
+from newaconf.decode.tokens import Token
 from newaconf.decode.transcript import Hypothesis, Transcript, dandas, spell
 from newaconf.decode.tuned import recall_settings
 from newaconf.errors import UserError
@@ -79,12 +80,18 @@ class BeamSearch:
         with torch.no_grad(), exact_float32():
             results = self._search([each.clip for each in prepared], max(n_best, 1))
         transcripts = []
-        for found, (_, danda) in zip(results, prepared, strict=True):
+        for found, (clip, danda) in zip(results, prepared, strict=True):
             near = [each for each in found[:n_best] if each.score > found[0].score - self.settings.margin]
-            transcripts.append(
-                Transcript(spell(self.model, found[0].pieces, danda), n_best=self._explain(near, danda))
-            )
+            best = spell(self.model, self._tokens(found[0], clip), danda)
+            transcripts.append(replace(best, n_best=self._explain(near, danda)))
         return transcripts
+
+    def _tokens(self, found: Found, clip: Any) -> Sequence[Token]:
+        if self.head == "rnnt":
+            return found.tokens
+        from newaconf.decode.ctc_viterbi import likeliest_tokens  # Loading numba takes half a second.
+
+        return likeliest_tokens(clip, found.pieces, self.model.blank)
 
     def _explain(self, found: Sequence[Found], danda: bool) -> tuple[Hypothesis, ...]:
         """The terms of each score. Under a piece model a text may come twice, and the better one stays."""

@@ -2,7 +2,6 @@
 
 from newaconf.decode.ctc_greedy import ctc_greedy
 from newaconf.decode.rnnt_greedy import rnnt_greedy
-from newaconf.decode.tokens import confidence
 from newaconf.decode.transcript import Transcript, dandas, spell
 from newaconf.model.config import Head
 from newaconf.model.conformer import Encoded
@@ -14,7 +13,4 @@ def decode_greedily(model: Model, head: Head, encoded: Encoded) -> list[Transcri
         clips = rnnt_greedy(model.transducer, encoded.frames, encoded.lengths)
     else:
         clips = ctc_greedy(model.ctc_log_probs(encoded.frames), encoded.lengths)
-    return [
-        Transcript(spell(model, [token.piece for token in tokens], danda), confidence=confidence(tokens))
-        for tokens, danda in zip(clips, dandas(model, encoded), strict=True)
-    ]
+    return [spell(model, *each) for each in zip(clips, dandas(model, encoded), strict=True)]

@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from newaconf.decode.fusion_tables import HASH_BASE, FusionTables, Texts
 from newaconf.decode.search_settings import Found, SearchSettings
+from newaconf.decode.tokens import Token
 from newaconf.model.transducer import Transducer
 
 _NO_PIECE = -1
@@ -49,7 +50,7 @@ class RnntSearch:
         self, transducer: Transducer, tables: FusionTables, settings: SearchSettings, unknown: int | None
     ) -> None:
         self.transducer, self.tables, self.settings, self.unknown = transducer, tables, settings, unknown
-        self._record: list[tuple[Tensor, Tensor]] = []
+        self._record: list[tuple[Tensor, ...]] = []  # The trail before each token, then its fields.
         self._recorded = 0
 
     def run(self, clips: Sequence[Tensor], n_best: int) -> list[list[Found]]:
@@ -61,7 +62,7 @@ class RnntSearch:
         for time, frame in enumerate(heard):
             going_on = lengths[beam.clip] > time
             done.append(beam.take(~going_on))
-            beam = self._take_in(frame, beam.take(going_on))
+            beam = self._take_in(time, frame, beam.take(going_on))
         return self._finish(_join([*done, beam]), len(clips), n_best)
 
     def _start(self, count: int, like: Tensor) -> _Hypotheses:
@@ -75,7 +76,7 @@ class RnntSearch:
         key = (clip + 1) * HASH_BASE
         return _Hypotheses(clip, score, key, trail, predicted[:, 0], hidden, cell, self.tables.start(count))
 
-    def _take_in(self, frame: Tensor, active: _Hypotheses) -> _Hypotheses:
+    def _take_in(self, time: int, frame: Tensor, active: _Hypotheses) -> _Hypotheses:
         """Emit up to `max_symbols` pieces on a frame [clips, joint width], and then the blank."""
         waiting = []
         best = torch.full([len(frame)], -math.inf, dtype=torch.float64, device=frame.device)
@@ -85,7 +86,7 @@ class RnntSearch:
             best = best.scatter_reduce(0, active.clip, waiting[-1].score, "amax")
             if emitted == self.transducer.config.max_symbols:
                 break
-            longer = self._extend(active, log_probs[:, :-1], best - self.settings.margin)
+            longer = self._extend(time, active, log_probs[:, :-1], best - self.settings.margin)
             if longer is None:
                 break
             active = longer
@@ -93,7 +94,9 @@ class RnntSearch:
         merged = merged.take(merged.score > best[merged.clip] - self.settings.margin)
         return merged.take(_best_of_each_clip(merged.clip, merged.score, self.settings.beam))
 
-    def _extend(self, active: _Hypotheses, log_probs: Tensor, floors: Tensor) -> _Hypotheses | None:
+    def _extend(
+        self, time: int, active: _Hypotheses, log_probs: Tensor, floors: Tensor
+    ) -> _Hypotheses | None:
         """The best hypotheses that are one piece longer, if any stays above its clip's floor."""
         if self.unknown is not None:
             log_probs[:, self.unknown] = -math.inf
@@ -112,7 +115,8 @@ class RnntSearch:
         shorter, pieces = active.take(parents[kept]), pieces[kept]
         state = shorter.hidden.transpose(0, 1).contiguous(), shorter.cell.transpose(0, 1).contiguous()
         predicted, (hidden, cell) = self.transducer.predict(self.transducer.embedding(pieces[:, None]), state)
-        self._record.append((shorter.trail, pieces))
+        probabilities = log_probs[parents[kept], pieces].exp()
+        self._record.append((shorter.trail, pieces, torch.full_like(pieces, time), probabilities))
         self._recorded += len(kept)
         return _Hypotheses(
             clip=shorter.clip,
@@ -132,30 +136,29 @@ class RnntSearch:
         )
         beam = _merge(beam._replace(score=beam.score + gains, key=texts.hash * HASH_BASE + beam.clip))
         beam = beam.take(_best_of_each_clip(beam.clip, beam.score, n_best))
-        earlier, pieces = (
-            torch.cat([beam.trail[:0], *(each[column] for each in self._record)]).cpu().numpy()
-            for column in (0, 1)
-        )
+        record = [torch.cat(column).cpu().numpy() for column in zip(*self._record, strict=True)]
         found: list[list[Found]] = [[] for _ in range(clips)]
         for clip, score, trail in zip(
             beam.clip.tolist(), beam.score.tolist(), beam.trail.tolist(), strict=True
         ):
             backwards = []
             while trail != _NO_PIECE:
-                backwards.append(int(pieces[trail]))
-                trail = earlier[trail]
-            found[clip].append(Found(backwards[::-1], score))
+                trail, *fields = (column[trail].item() for column in record)
+                backwards.append(Token(*fields))
+            tokens = backwards[::-1]
+            found[clip].append(Found([token.piece for token in tokens], score, tokens))
         return found
 
 
 def _merge(hypotheses: _Hypotheses) -> _Hypotheses:
-    """One hypothesis for each key, with the sum of their probabilities."""
+    """One hypothesis for each key, with the sum of their probabilities and the likeliest one's trail."""
     keys, groups = hypotheses.key.unique(return_inverse=True)
     positions, scores = torch.arange(len(groups), device=groups.device), hypotheses.score
-    first = torch.empty_like(keys).scatter_reduce(0, groups, positions, "amin", include_self=False)
-    peaks = scores[first].scatter_reduce(0, groups, scores, "amax")
+    peaks = scores.new_empty(len(keys)).scatter_reduce(0, groups, scores, "amax", include_self=False)
+    at_peak = positions.masked_fill(scores < peaks[groups], len(groups))
+    best = torch.empty_like(keys).scatter_reduce(0, groups, at_peak, "amin", include_self=False)
     totals = torch.zeros_like(peaks).index_add(0, groups, (scores - peaks[groups]).exp())
-    return hypotheses.take(first)._replace(score=peaks + totals.log())
+    return hypotheses.take(best)._replace(score=peaks + totals.log())
 
 
 def _best_of_each_clip(clips: Tensor, scores: Tensor, count: int) -> Tensor:

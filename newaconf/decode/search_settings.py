@@ -1,8 +1,10 @@
 """What a beam search is given, and what it finds."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from newaconf.decode.tokens import Token
 from newaconf.settings import require, require_at_least
 
 MAX_BEAM = 4096
@@ -42,7 +44,8 @@ class SearchSettings:
 
 
 class Found(NamedTuple):
-    """One way to spell a text in pieces, and the score of the text."""
+    """One way to spell a text in pieces, and the score of the text. RNN-T adds their `tokens`."""
 
     pieces: list[int]
     score: float
+    tokens: Sequence[Token] = ()

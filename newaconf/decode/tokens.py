@@ -1,4 +1,4 @@
-"""What greedy decoding emits."""
+"""What decoding emits."""
 
 from collections.abc import Sequence
 from statistics import fmean

@@ -7,16 +7,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from newaconf.data.corpora.measure import in_threads, seconds_or_fault
 from newaconf.data.inputs import gather_utterances
 from newaconf.data.manifest import Utterance, audio_filepath, check_manifest_output, read_manifest
 from newaconf.data.overlap import overlapping
-from newaconf.decode.transcript import Transcript
+from newaconf.decode.intake import MAX_CLIP_SECONDS
+from newaconf.decode.transcript import RESULT_FIELDS, Transcript
 from newaconf.files import check_writable, to_json_lines, write_outputs
 from newaconf.model.config import Head
-from newaconf.recognizer import MAX_CLIP_SECONDS, Recognizer
+from newaconf.model.whisper import require_conformer
+from newaconf.recognizer import Recognizer
 from newaconf.settings import require, require_at_least
 from newaconf.text.normalise import normalise
 
@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 # In the order in which they apply. A clip counts under the first that it fails.
 REASONS = ("unreadable", "excluded", "too_long", "too_few_words", "low_confidence")
 # What an input row may hold from an earlier run.
-_STALE_FIELDS = ("pred_text", "n_best", "confidence", "reason", "error")
+_STALE_FIELDS = ("pred_text", "confidence", "reason", *RESULT_FIELDS)
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ def pseudo_label(
     check_writable(dropped_path(output), overwrite=overwrite)
     utterances = gather_utterances(inputs, output.parent)
     held_out = [each.clip for path in exclude for each in read_manifest(path, require_text=False)]
-    _require_confidence(recognizer, head)
+    require_conformer(recognizer.model, "Filtering by confidence")
 
     clips = [utterance.clip for utterance in utterances]
     facts = zip(utterances, in_threads(seconds_or_fault, clips), overlapping(clips, held_out), strict=True)
@@ -118,15 +118,6 @@ def pseudo_label(
     write_outputs(contents, overwrite=overwrite)
     lost = {reason: _amount([each for each in dropped if each.reason == reason]) for reason in REASONS}
     return Report(_amount(judged), lost, _amount(kept))
-
-
-def _require_confidence(recognizer: Recognizer, head: Head | None) -> None:
-    """Ask with a second of silence, so as to fail before hours of audio are read."""
-    rate = recognizer.sample_rate
-    require(
-        recognizer.transcribe(np.zeros(rate, np.float32), rate, head=head).confidence is not None,
-        "This model gives no confidence, so its labels cannot be filtered. Use a CTC or RNN-T model.",
-    )
 
 
 def _screen(utterance: Utterance, measured: float | str, is_excluded: bool, filters: Filters) -> _Candidate:

@@ -67,6 +67,11 @@ class Model(nn.Module):
     def sample_rate(self) -> int:
         return self.config.frontend.sample_rate
 
+    @property
+    def frame_seconds(self) -> float:
+        """The time from one of the encoder's frames to the next."""
+        return self.config.frontend.hop * self.config.encoder.subsampling_factor / self.sample_rate
+
     def parameter_count(self) -> int:
         return sum(parameter.numel() for parameter in self.parameters())
 

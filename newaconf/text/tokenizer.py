@@ -56,6 +56,11 @@ class Tokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         return " ".join(self._processor.decode(list(ids)).split())
 
+    def surface(self, piece: int) -> str:
+        """What a piece adds to the decoded text, spaces included."""
+        name = self.pieces[piece]
+        return self._processor.decode([piece]) if name.startswith("<") else name.replace(WORD_START, " ")
+
     def showing_unknown_as(self, text: str) -> Self:
         proto = ModelProto.FromString(self.serialised)
         proto.trainer_spec.unk_surface = text

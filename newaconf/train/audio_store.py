@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 
 from newaconf.audio.read import Clip, Samples, read_audio
-from newaconf.recognizer import MAX_CLIP_SECONDS
+from newaconf.decode.intake import MAX_CLIP_SECONDS
 
 # Nine hours at 16 kHz.
 _MOST_BYTES = 2 << 30

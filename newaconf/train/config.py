@@ -8,11 +8,11 @@ from typing import Any, Literal, TypeVar
 
 from newaconf import settings
 from newaconf.audio.augment import AugmentationConfig
+from newaconf.decode.intake import MAX_CLIP_SECONDS
 from newaconf.errors import UserError
 from newaconf.files import read_text
 from newaconf.model.config import EncoderConfig, FrontendConfig, TransducerConfig
 from newaconf.model.spec_augment import SpecAugmentConfig
-from newaconf.recognizer import MAX_CLIP_SECONDS
 from newaconf.settings import require, require_at_least
 from newaconf.text.normalise import TextConfig
 from newaconf.text.tokenizer import TokenizerType

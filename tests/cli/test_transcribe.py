@@ -6,7 +6,7 @@ import soundfile
 
 import newaconf
 from newaconf.model.folder import save_model
-from tests.helpers import RATE, noise, read_jsonl, tiny_model, write_jsonl
+from tests.helpers import RATE, bursts, read_jsonl, tiny_model, write_jsonl
 
 
 @pytest.fixture
@@ -15,8 +15,8 @@ def texts(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     save_model(tiny_model(), tmp_path / "model")
     (tmp_path / "सः").mkdir()
-    soundfile.write("सः/a.wav", noise(RATE, 1), RATE)
-    soundfile.write("सः/b.FLAC", noise(RATE // 2, 2), RATE)
+    soundfile.write("सः/a.wav", bursts(RATE, 1), RATE)
+    soundfile.write("सः/b.FLAC", bursts(RATE // 2, 2), RATE)
     return [newaconf.load("model").transcribe(path).text for path in ("सः/a.wav", "सः/b.FLAC")]
 
 
@@ -61,7 +61,7 @@ def test_a_transcript_is_replaced_only_when_asked(cli, tmp_path, texts):
         (["model/typo", "सः"], "model/typo does not exist"),
         (["सः/a.wav", "सः"], "not a .nemo archive"),
         (["model", "model"], "holds no audio files"),
-        (["model", "सः", "-o", "a.eaf"], "Cannot write .eaf"),
+        (["model", "सः", "-o", "a.eaf"], "cannot hold 2 recordings"),
         (["gone", "सः", "-o", "सः/a.wav/out.txt"], "Cannot write"),
         (["model", "gone.jsonl"], "Cannot read gone.jsonl"),
         (["model", "सः", "--device", "cuda:99"], "'cuda:99' is not available"),

@@ -22,7 +22,7 @@ from newaconf.recognizer import Recognizer
 from newaconf.scoring.rates import score
 from newaconf.text.normalise import TextConfig
 from tests.decode.searches import PIECES, tiny_lm
-from tests.helpers import RATE, noise, read_jsonl, tiny_model, write_jsonl
+from tests.helpers import RATE, bursts, read_jsonl, tiny_model, write_jsonl
 
 
 @pytest.fixture(scope="module")
@@ -129,7 +129,7 @@ def test_a_model_whose_units_do_not_fit_is_refused(tmp_path, units, message):
 def test_tuning_holds_only_for_the_same_weights_and_language_model_and_options_win(cli, tmp_path):
     lm = tiny_lm(tmp_path, "words")
     save_model(tiny_model(PIECES), tmp_path / "model")
-    soundfile.write(tmp_path / "a.wav", noise(RATE), RATE)
+    soundfile.write(tmp_path / "a.wav", bursts(RATE), RATE)
     rows = [{"audio_filepath": name, "text": "का क"} for name in ("gone.wav", "a.wav")]
     assert (
         cli(

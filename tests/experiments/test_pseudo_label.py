@@ -10,7 +10,7 @@ import newaconf
 from newaconf.audio.read import Clip, read_audio
 from newaconf.data.manifest import read_manifest
 from newaconf.decode.transcript import Transcript
-from tests.helpers import RATE, noise, read_jsonl, write_jsonl
+from tests.helpers import RATE, bursts, noise, read_jsonl, write_jsonl
 
 SPEECH = "data/slr43/wavs/nep_0258_0119737288.opus"
 
@@ -39,7 +39,7 @@ def label(cli, monkeypatch, tmp_path):
 def write_clips(folder, **seconds):
     folder.mkdir(exist_ok=True)
     for seed, (name, length) in enumerate(seconds.items()):
-        soundfile.write(folder / f"{name}.wav", noise(int(length * RATE), seed), RATE)
+        soundfile.write(folder / f"{name}.wav", bursts(int(length * RATE), seed), RATE)
 
 
 def test_each_filter_at_its_limit_and_the_sums(label, tmp_path):

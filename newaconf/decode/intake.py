@@ -1,0 +1,107 @@
+"""From the clips that a user gives to the jobs that a model runs."""
+
+from collections.abc import Iterator, Sequence
+from numbers import Real
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from newaconf.audio.levels import is_steady
+from newaconf.audio.read import AudioError, Clip, Samples, TooLong, read_audio, to_samples
+from newaconf.audio.windows import Window, plan_windows, read_windows
+from newaconf.decode.pools import Job
+from newaconf.model.network import Model
+from newaconf.model.whisper import Whisper
+from newaconf.read_ahead import read_ahead
+from newaconf.settings import require
+
+Array = np.ndarray | Tensor
+Audio = str | PathLike[str] | Clip | Array | tuple[Array, int]
+
+# The memory that attention takes grows with the square of a clip's length.
+MAX_CLIP_SECONDS = 120.0
+# Models learn from short clips, and do worse on long ones well before that limit.
+_LONGEST_UNCUT_SECONDS = 30.0
+_WINDOW_SECONDS, _CONTEXT_SECONDS = 15.0, 1.5
+_MOST_READERS = 4
+
+
+def is_pair(audio: object) -> bool:
+    """Whether it is samples with their rate, and not two clips."""
+    return isinstance(audio, tuple) and len(audio) == 2 and isinstance(audio[1], Real)
+
+
+class Intake:
+    """`array_rate` is the rate of those arrays that come without one."""
+
+    def __init__(self, model: Model | Whisper, array_rate: int | None) -> None:
+        self._rate, self._array_rate = model.sample_rate, array_rate
+        self._max_seconds, self._context = MAX_CLIP_SECONDS, _CONTEXT_SECONDS
+        if isinstance(model, Whisper):  # It gives no times, by which windows that overlap could be joined.
+            self._max_seconds, self._context = model.window_seconds, 0
+
+    def whole(self, clips: Sequence[Audio]) -> Iterator[Job]:
+        """A job for each clip. One that is too long to encode fails."""
+        for number, read in enumerate(self._read(clips, self._max_seconds)):
+            yield _whole_job(number, read, self._rate)
+
+    def speech(self, clips: Sequence[Audio]) -> Iterator[Job]:
+        """At least one job for each clip, of any length. If it has no speech, that has nothing to hear."""
+        for number, read in enumerate(self._read(clips, min(self._max_seconds, _LONGEST_UNCUT_SECONDS))):
+            if isinstance(read, TooLong):
+                yield from self._cut(number, clips[number])
+            elif not isinstance(read, AudioError) and is_steady(read, self._rate):
+                yield Job(number)
+            else:
+                yield _whole_job(number, read, self._rate)
+
+    def _cut(self, number: int, audio: Audio) -> Iterator[Job]:
+        try:
+            source = self._source(audio, np.inf)
+            windows = plan_windows(source, self._rate, min(_WINDOW_SECONDS, self._max_seconds), self._context)
+            if not windows:
+                yield Job(number)
+            for window, samples in zip(windows, read_windows(source, self._rate, windows), strict=True):
+                yield Job(number, samples, window=window, share=1 / len(windows))
+        except AudioError as error:
+            yield Job(number, result=_without_traceback(error))
+
+    def _read(self, clips: Sequence[Audio], max_seconds: float) -> Iterator[Samples | AudioError]:
+        def read(audio: Audio) -> Samples | AudioError:
+            try:
+                source = self._source(audio, max_seconds)
+                return read_audio(source, self._rate, max_seconds) if isinstance(source, Clip) else source
+            except AudioError as error:
+                return _without_traceback(error)
+
+        return read_ahead(read, clips, min(torch.get_num_threads(), _MOST_READERS))
+
+    def _source(self, audio: Any, max_seconds: float) -> Clip | Samples:
+        if isinstance(audio, str | PathLike):
+            return Clip(Path(audio))
+        if isinstance(audio, Clip):
+            return audio
+        pair: Any = audio if is_pair(audio) else (audio, self._array_rate)
+        array, rate = pair
+        require(
+            isinstance(array, Array), f"Cannot transcribe a {type(array).__name__}. Give a path or an array."
+        )
+        require(rate is not None, "An array needs its rate: give sample_rate=16000, or (array, 16000).")
+        if isinstance(array, Tensor):
+            array = (array.float() if array.is_floating_point() else array).numpy(force=True)
+        return to_samples(array, rate, self._rate, max_seconds)
+
+
+def _whole_job(number: int, read: Samples | AudioError, rate: int) -> Job:
+    if isinstance(read, AudioError):
+        return Job(number, result=read)
+    return Job(number, read, window=Window(0, 0, len(read) / rate, len(read) / rate))
+
+
+def _without_traceback(error: AudioError) -> AudioError:
+    """A traceback would hold on to the samples."""
+    return type(error)(str(error))
