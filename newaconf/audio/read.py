@@ -17,8 +17,8 @@ from newaconf.errors import UserError
 Samples = NDArray[np.float32]
 
 AUDIO_SUFFIXES = frozenset(
-    {".3gp", ".aac", ".aif", ".aiff", ".amr", ".caf", ".flac", ".m4a", ".mkv", ".mov", ".mp3", ".mp4"}
-    | {".oga", ".ogg", ".opus", ".sph", ".wav", ".webm", ".wma"}
+    {".3gp", ".aac", ".aif", ".aiff", ".amr", ".avi", ".caf", ".flac", ".m4a", ".m4v", ".mkv", ".mov", ".mp3"}
+    | {".mp4", ".mpeg", ".mpg", ".mts", ".oga", ".ogg", ".opus", ".sph", ".wav", ".webm", ".wma", ".wmv"}
 )
 LOWEST_RATE, HIGHEST_RATE = 4_000, 768_000
 

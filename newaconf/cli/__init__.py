@@ -54,9 +54,7 @@ _HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage")
 
 
 def main(arguments: list[str] | None = None) -> None:
-    if (
-        _HUGE_PAGES.exists()
-    ):  # Or else much of a CPU's time goes on faulting large tensors in, 4 kB at a time.
+    if _HUGE_PAGES.exists():  # Or else much of a CPU's time goes on faulting tensors in, 4 kB at a time.
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     logger = logging.getLogger("newaconf")
     logger.setLevel(logging.INFO)

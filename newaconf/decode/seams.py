@@ -13,6 +13,7 @@ from newaconf.formats.timed import Segment, Word
 _AGREEMENT_SECONDS = 0.2
 # What counts against a join, in seconds of disagreement: each second from the planned cut, and other letters.
 _DISTANCE_COST, _SPELLING_COST = 0.05, 0.05
+_SHORTEST_WORD_SECONDS = 0.04
 
 
 @dataclass
@@ -81,9 +82,19 @@ def _moved(word: Word, seconds: float) -> Word:
 
 
 def _segment(part: _Part, offset: float) -> Segment:
-    def in_file(time: float) -> float:
-        return round(offset + min(max(time, part.first), part.last), 3)
-
-    words = tuple(replace(word, start=in_file(word.start), end=in_file(word.end)) for word in part.words)
+    first, last = offset + part.first, offset + part.last
+    words = _fitted([_moved(word, offset) for word in part.words], first, last)
     text = " ".join(word.text for word in words) if part.heard.words else part.heard.text
-    return Segment(text, in_file(part.first), in_file(part.last), part.heard.confidence, words)
+    return Segment(text, round(first, 3), round(last, 3), part.heard.confidence, words)
+
+
+def _fitted(words: Sequence[Word], first: float, last: float) -> tuple[Word, ...]:
+    """Each with a length of its own between `first` and `last`. A model may emit several on one frame."""
+    shortest = min(_SHORTEST_WORD_SECONDS, (last - first) / (len(words) or 1))
+    fitted, latest = [], last
+    for index, word in reversed(list(enumerate(words))):
+        earliest = first + index * shortest
+        end = min(max(word.end, earliest + shortest), latest)
+        latest = max(min(word.start, end - shortest), earliest)
+        fitted.append(replace(word, start=round(latest, 3), end=round(end, 3)))
+    return tuple(reversed(fitted))

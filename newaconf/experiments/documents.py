@@ -102,7 +102,7 @@ def plan_documents(request: Request) -> list[Document]:
     recordings = list(_recordings(request.inputs))
     require(
         len(recordings) == 1,
-        f"One {_TIMED[form]} file cannot hold {len(recordings)} recordings. Give -o a folder, as in -o drafts/.",
+        f"One {_TIMED[form]} file cannot hold {len(recordings)} recordings. Name a folder: -o drafts/",
     )
     return [_document(request, recordings[0], output)]
 
@@ -146,7 +146,7 @@ def _recordings(inputs: Sequence[Path]) -> Iterator[_Recording]:
             by_file = defaultdict(list)
             for utterance in gather_utterances([source], source.parent):
                 by_file[Path(os.path.abspath(utterance.clip.path))].append(utterance)  # noqa: PTH100
-            top = os.path.commonpath([path.parent for path in by_file] or ["."])
+            top = os.path.commonpath([path.parent for path in by_file] or [Path()])
             yield from (_Recording(path, path.relative_to(top), clips) for path, clips in by_file.items())
         else:
             yield _Recording(source, Path(source.name))
@@ -156,7 +156,8 @@ def _by_recording(request: Request, folder: Path) -> list[Document]:
     recordings, suffix = list(_recordings(request.inputs)), _SUFFIXES[request.format]
     # Folded, because on many disks names that differ only in case are one file.
     stems = Counter(str(each.name.with_suffix("")).casefold() for each in recordings)
-    documents, taken = [], {}
+    documents = []
+    taken: dict[str, _Recording] = {}
     for recording in recordings:
         stem = recording.name.with_suffix("")
         path = folder / f"{stem if stems[str(stem).casefold()] == 1 else recording.name}{suffix}"

@@ -3,6 +3,7 @@
 torch would use MKL, which leaves AVX-512 unused on AMD's processors and so takes twice as long there.
 """
 
+import os
 from typing import Any
 
 import torch
@@ -12,6 +13,10 @@ from torch.nn import functional
 _HAS_KERNELS = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 # oneDNN compiles a kernel for each new shape, which a small product does not repay.
 _FEWEST_MULTIPLICATIONS = 1 << 22
+
+# Each batch has new shapes, and these caches would keep gigabytes of kernels that are never used again.
+for _cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.setdefault(_cache, "96")
 
 
 class Linear(nn.Linear):

@@ -12,6 +12,7 @@ from newaconf.files import check_writable, to_json, write_outputs
 from newaconf.model.config import FrontendConfig
 from newaconf.model.folder import CONFIG_FILE, WEIGHTS_FILE
 from newaconf.model.network import Model
+from newaconf.model.padding import padding_mask
 from newaconf.settings import require
 
 logger = logging.getLogger(__name__)
@@ -21,6 +22,7 @@ _TOKEN_FILES = ("tokens.txt", "vocab.txt")  # sherpa-onnx's name, and onnx-asr's
 _MEL_COUNTS = (80, 128)
 _MAX_PARAMETERS = 500_000_000  # One ONNX file holds 2 GB.
 _OPSET = 18
+_IMPOSSIBLE = -100.0
 
 
 class _Graph(nn.Module):
@@ -30,7 +32,13 @@ class _Graph(nn.Module):
 
     def forward(self, audio_signal: Tensor, length: Tensor) -> Tensor:
         """Features [batch, mels, frames] with lengths [batch], to [batch, fewer frames, pieces + 1]."""
-        return self.model.ctc_log_probs(self.model.encoder(audio_signal.mT, length).frames)
+        # sherpa-onnx never reads a last frame that is only partly filled, and a word may be emitted there.
+        factor = self.model.config.encoder.subsampling_factor
+        encoded = self.model.encoder(audio_signal.mT, length // factor * factor)
+        log_probs = self.model.ctc_log_probs(encoded.frames)
+        blank = torch.where(torch.arange(self.model.blank + 1) == self.model.blank, 0.0, _IMPOSSIBLE)
+        past_the_end = padding_mask(encoded.lengths, log_probs.shape[1])[..., None]
+        return torch.where(past_the_end, blank.to(log_probs), log_probs)
 
 
 def export_onnx(model: Model, folder: Path, *, overwrite: bool = False) -> None:
@@ -73,9 +81,7 @@ def _serialise(model: Model) -> bytes:
         torch.tensor([99, 50], device=model.device),
     )
     free = torch.export.Dim.DYNAMIC
-    logging.getLogger("torch.onnx").setLevel(
-        logging.ERROR
-    )  # It warns of every package that it has no use for.
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # It warns of packages that it does not need.
     with torch.no_grad(), warnings.catch_warnings(action="ignore"):
         program = torch.onnx.export(
             _Graph(model).eval(),

@@ -79,3 +79,13 @@ def test_a_silent_noise_adds_nothing(tmp_path):
     assert np.array_equal(
         augmenter(noises=[Clip(tmp_path / "silent.wav")], noisy_share=1).apply(TONE, 0, 0), TONE
     )
+
+
+def test_a_room_adds_pauses_an_echo_and_noise_to_its_share_of_clips():
+    rooms = augmenter(clips=200, room_share=0.3)
+    changed = [rooms.apply(TONE, item, 0) for item in range(200)]
+    assert rooms.seconds(0) == pytest.approx([len(each) / RATE for each in changed], abs=1e-3)
+    indoors = [each for each in changed if not np.array_equal(each, TONE)]
+    assert 45 < len(indoors) < 75
+    assert {pitch(each) for each in indoors} <= {439.75, 440, 440.25}
+    assert all(RATE < len(each) <= 2.6 * RATE and each[:50].any() for each in indoors)

@@ -10,7 +10,8 @@ import newaconf
 from newaconf.audio.read import Clip, read_audio
 from newaconf.data.manifest import read_manifest
 from newaconf.decode.transcript import Transcript
-from tests.helpers import RATE, bursts, noise, read_jsonl, write_jsonl
+from tests.helpers import RATE, bursts, noise, read_jsonl, tiny_model, write_jsonl
+from tests.whispers import tiny_whisper
 
 SPEECH = "data/slr43/wavs/nep_0258_0119737288.opus"
 
@@ -18,13 +19,11 @@ SPEECH = "data/slr43/wavs/nep_0258_0119737288.opus"
 class Scripted:
     """A model that hears what its script says for each file, and fails on any other."""
 
-    sample_rate = RATE
+    def __init__(self, script):
+        self.script, self.model = script, tiny_model()
 
-    def __init__(self, script, confidence_of_silence=0.0):
-        self.script, self.silence = script, Transcript("", confidence=confidence_of_silence)
-
-    def transcribe(self, audio, *_, **__):
-        return [self.script[clip.path.stem] for clip in audio] if isinstance(audio, list) else self.silence
+    def transcribe(self, clips, **_):
+        return [self.script[clip.path.stem] for clip in clips]
 
 
 @pytest.fixture
@@ -96,9 +95,9 @@ def test_nothing_kept_is_an_empty_manifest_that_is_not_overwritten(label, tmp_pa
 
 def test_a_model_without_confidence_is_refused(label, tmp_path):
     write_clips(tmp_path / "raw", clip=1)
-    done = label(Scripted({}, confidence_of_silence=None), tmp_path / "raw")
+    done = label(newaconf.load(tiny_whisper(tmp_path / "whisper")), tmp_path / "raw")
     assert done.status == 1
-    assert "gives no confidence" in done.err
+    assert "Filtering by confidence" in done.err
     assert not (tmp_path / "exp").exists()
 
 

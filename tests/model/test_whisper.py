@@ -31,6 +31,7 @@ CLIPS = [
     (0.3 * np.sin(2 * np.pi * hertz * np.arange(samples) / RATE)).astype(np.float32)
     for hertz, samples in ((300, 9000), (900, 16000), (2000, 12000), (5000, 14000))
 ]
+CLIPS[1][:4000] /= 4  # A whole second of one level would be passed over as a hum.
 
 
 def batch(model, texts):
@@ -162,9 +163,14 @@ def test_an_output_cut_short_is_kept_and_reported(cli, trained, manifest, tmp_pa
     assert (result.status, "cut_short" in result.out) == (0, False)
 
 
-def test_a_clip_that_is_too_long_or_too_loud_fails_alone(trained):
-    long, loud, good = newaconf.load(trained).transcribe([noise(RATE + 1), 1e30 * CLIPS[1], CLIPS[1]], RATE)
-    assert ("longer than 1 s" in long.error, "not finite" in loud.error, good.text) == (True, True, "क")
+def test_a_long_recording_is_cut_to_the_window_and_a_loud_clip_fails_alone(trained):
+    spaced = np.concatenate([np.pad(clip, RATE) for clip in CLIPS])
+    long, loud, good = newaconf.load(trained).transcribe(
+        [spaced + noise(len(spaced)) / 1e3, 1e30 * CLIPS[1], CLIPS[1]], RATE
+    )
+    assert (long.error, "far out of range" in loud.error, good.text) == (None, True, "क")
+    assert long.segments
+    assert all(0 < each.end - each.start <= 1 and not each.words for each in long.segments)
 
 
 def test_the_language_is_the_one_given_or_recorded_or_nepali(cli, untrained, tmp_path):

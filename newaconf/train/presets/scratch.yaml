@@ -5,6 +5,7 @@ intermediate_ctc_weight: 0.3
 
 augmentation:
   speed_change: 0.1
+  room_share: 0.3
 
 optimiser:
   name: muon

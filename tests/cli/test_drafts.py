@@ -1,0 +1,130 @@
+"""`transcribe` as a linguist uses it: recordings in, files for ELAN, Praat and players out."""
+
+import av
+import numpy as np
+import pympi
+import pytest
+import soundfile
+import srt
+import webvtt
+
+import newaconf
+from newaconf.audio.read import Clip
+from newaconf.model.folder import save_model
+from tests.annotations import read_with_praat, write_eaf
+from tests.helpers import RATE, bursts, noise, read_jsonl, snapshot, tiny_model
+
+QUIET = noise(15 * RATE) / 30
+TALK = np.concatenate([QUIET, bursts(3 * RATE, 1), QUIET, bursts(3 * RATE, 2)])
+
+
+@pytest.fixture
+def asr(tmp_path, monkeypatch):
+    """Works in a folder with `model` and `field/talk.wav`, which has two phrases in 36 s."""
+    monkeypatch.chdir(tmp_path)
+    save_model(tiny_model(), tmp_path / "model")
+    (tmp_path / "field").mkdir()
+    soundfile.write("field/talk.wav", TALK, RATE)
+    return newaconf.load("model")
+
+
+def test_each_format_holds_the_same_draft(cli, tmp_path, asr):
+    heard = asr.transcribe("field/talk.wav")
+    expected = [(round(1000 * each.start), round(1000 * each.end), each.text) for each in heard.segments]
+    assert [round(start / 1000) for start, *_ in expected] == [15, 33]
+    for name in ("a.eaf", "a.TextGrid", "a.srt", "a.vtt"):
+        assert cli("transcribe", "model", "field/talk.wav", "-o", name).status == 0
+    cli("transcribe", "model", "field/talk.wav", "-o", "a.jsonl", "--timestamps")
+
+    assert sorted(pympi.Eaf("a.eaf").get_annotation_data_for_tier("transcription")) == expected
+    assert [each for each in read_with_praat(tmp_path / "a.TextGrid")["transcription"] if each[2]] == expected
+    assert " ".join(cue.content for cue in srt.parse((tmp_path / "a.srt").read_text("utf-8"))).split() == (
+        heard.text.split()
+    )
+    assert " ".join(cue.text for cue in webvtt.read("a.vtt")).split() == heard.text.split()
+    (row,) = read_jsonl(tmp_path / "a.jsonl")
+    assert [word for each in row["pred_segments"] for word in each["words"]] == list(map(vars, heard.words))
+
+
+@pytest.mark.usefixtures("asr")
+def test_a_corrected_draft_becomes_training_clips(cli, tmp_path):
+    soundfile.write("field/talk.wav", np.tile(TALK, 2), RATE)
+    cli("transcribe", "model", "field", "--format", "eaf", "-o", "drafts/")
+    draft = pympi.Eaf("drafts/talk.eaf")
+    annotations = draft.tiers["transcription"][0]
+    for (key, (start, end, _, extra)), text in zip(annotations.items(), "कखगम", strict=True):
+        annotations[key] = start, end, text, extra
+    draft.to_file("drafts/talk.eaf")
+
+    assert cli("prepare", "drafts", "data").status == 0
+    rows = [row for path in (tmp_path / "data").glob("*.jsonl") for row in read_jsonl(path)]
+    found = sorted((round(row["offset"]), int(row["duration"]), row["text"]) for row in rows)
+    assert found == [(15, 3, "क"), (33, 3, "ख"), (51, 3, "ग"), (69, 3, "म")]
+
+
+@pytest.mark.usefixtures("asr")
+def test_a_folder_gives_a_folder_and_keeps_what_was_corrected(cli, tmp_path):
+    (tmp_path / "field/day 2").mkdir()
+    for name in ("day 2/talk.wav", "talk.flac"):
+        soundfile.write(f"field/{name}", bursts(RATE), RATE)
+    (tmp_path / "field/broken.mp3").write_bytes(b"not sound")
+    assert cli("transcribe", "model", "field", "-o", "out/").status == 3
+    written = {str(path) for path in snapshot(tmp_path / "out")}
+    assert written == {"talk.wav.txt", "talk.flac.txt", "day 2/talk.txt"}
+
+    (tmp_path / "out/talk.wav.txt").write_text("corrected")
+    soundfile.write("field/broken.mp3", bursts(RATE), RATE)
+    before = snapshot(tmp_path / "out")
+    assert cli("transcribe", "model", "field", "-o", "out").status == 0
+    after = snapshot(tmp_path / "out")
+    assert before.items() < after.items()
+    assert "--overwrite" in cli("transcribe", "model", "field", "-o", "out").err
+
+
+def test_a_segmented_eaf_is_filled_in_a_copy(cli, tmp_path, asr):
+    tiers = {"A": [(15_000, 18_000, ""), (33_000, 36_000, "जि")], "notes": [(0, 900, "")]}
+    source = write_eaf(tmp_path / "field/talk.eaf", tiers)
+    original = source.read_bytes()
+    assert "never changed" in cli("transcribe", "model", source, "-o", source, "--overwrite").err
+    assert cli("transcribe", "model", source, "-o", "field/filled.eaf").status == 0
+
+    text, filled = (
+        asr.transcribe(Clip(tmp_path / "field/talk.wav", 15, 3)).text,
+        pympi.Eaf("field/filled.eaf"),
+    )
+    assert text
+    assert filled.get_annotation_data_for_tier("A") == [(15_000, 18_000, text), tiers["A"][1]]
+    assert filled.get_annotation_data_for_tier("notes") == tiers["notes"]
+    assert source.read_bytes() == original
+
+
+@pytest.mark.parametrize("seconds", [2, 36])
+def test_channel_picks_one_microphone(cli, asr, seconds):
+    left, right = bursts(seconds * RATE, 3), noise(seconds * RATE)
+    soundfile.write("two.wav", np.stack([left, right], 1), RATE, "FLOAT")
+    heard = [cli("transcribe", "model", "two.wav", "--channel", number) for number in (1, 2, 3)]
+    assert [each.out for each in heard[:2]] == [
+        f"{asr.transcribe(each, RATE).text}\n" for each in (left, right)
+    ]
+    assert heard[0].out != heard[1].out
+    assert heard[2].status == 3
+    assert "no channel 3" in heard[2].err
+
+
+@pytest.mark.parametrize(
+    ("name", "codec"),
+    [("film.mp4", "aac"), ("film.webm", "libopus"), ("film.avi", "mp3"), ("film.mts", "aac")],
+)
+def test_the_sound_of_a_video(cli, tmp_path, asr, name, codec):
+    (tmp_path / "films").mkdir()
+    with av.open(f"films/{name}", "w") as film:
+        pictures = film.add_stream("libvpx" if name.endswith("webm") else "mpeg4", 1, width=16, height=16)
+        sound = film.add_stream(codec, rate=RATE, layout="mono")
+        frame = av.AudioFrame.from_ndarray(TALK[None], format="fltp", layout="mono")
+        frame.sample_rate, frame.pts = RATE, 0
+        film.mux([*pictures.encode(av.VideoFrame(16, 16, "yuv420p")), *pictures.encode(None)])
+        film.mux([*sound.encode(frame), *sound.encode(None)])
+    assert cli("transcribe", "model", "films", "-o", "a.jsonl", "--timestamps").status == 0
+    (row,) = read_jsonl(tmp_path / "a.jsonl")
+    expected = [each.start for each in asr.transcribe("field/talk.wav").segments]
+    assert [each["start"] for each in row["pred_segments"]] == pytest.approx(expected, abs=0.1)
