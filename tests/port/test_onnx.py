@@ -15,7 +15,7 @@ from newaconf.model.padding import pad
 from newaconf.port.onnx import export_onnx
 from newaconf.port.source import open_model
 from newaconf.scoring.rates import score
-from tests.helpers import RATE, noise, snapshot, tiny_model
+from tests.helpers import RATE, noise, read_jsonl, snapshot, tiny_model
 
 
 def encode(model, features):
