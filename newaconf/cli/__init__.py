@@ -10,7 +10,7 @@ from pathlib import Path
 
 import typer
 
-from newaconf.cli import analyze, benchmark, data, lm, models, recipe, search, train, transcripts, unlabelled
+from newaconf.cli import align, analyze, benchmark, data, lm, models, recipe, search, train, transcripts, unlabelled
 from newaconf.errors import UserError
 
 app = typer.Typer(
@@ -36,6 +36,7 @@ for command in (
     benchmark.benchmark,
     unlabelled.segment,
     unlabelled.pseudo_label,
+    align.align,
 ):
     app.command()(command)
 app.add_typer(recipe.app, name="recipe", hidden=True)

@@ -1,0 +1,58 @@
+"""A long recording made of short clips, joined with pauses and noise, whose true times are known."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import soundfile
+
+from newaconf.audio.read import Samples, read_audio
+from newaconf.data.manifest import Utterance
+from newaconf.formats.timed import Segment
+
+RATE = 16_000
+
+_SPEECH_LEVEL = 0.05  # The root mean square of every clip, so that one level of noise suits them all.
+
+
+def write_joined(
+    path: Path,
+    utterances: Sequence[Utterance],
+    *,
+    pauses: tuple[float, float] = (0.2, 1.5),
+    snr: float = 30.0,
+    hours: float | None = None,
+    seed: int = 0,
+) -> list[Segment]:
+    """Write the clips to `path` in order, and return where each one lies. Only one is held at a time.
+
+    Each pause is drawn evenly from the seconds in `pauses`, and adds to the clips' own silence. White
+    noise, `snr` dB below the speech, runs throughout. With `hours`, the recording ends at that length,
+    and the clips come round again, in a new order each time, if they are too few.
+    """
+    random = np.random.default_rng(seed)
+    segments = []
+    with soundfile.SoundFile(path, "w", RATE, channels=1) as sound:
+
+        def write(samples: Samples) -> float:
+            noise = random.normal(0, _SPEECH_LEVEL * 10 ** (-snr / 20), len(samples))
+            sound.write((samples + noise).clip(-1, 1))
+            return sound.frames / RATE
+
+        def pause() -> float:
+            return write(np.zeros(round(random.uniform(*pauses) * RATE), np.float32))
+
+        for utterance in utterances if hours is None else _endlessly(utterances, random):
+            samples = read_audio(utterance.clip, RATE)
+            start, end = pause(), write(samples * (_SPEECH_LEVEL / samples.std()))
+            segments.append(Segment(utterance.text, start, end, speaker=utterance.speaker))
+            if hours is not None and end >= 3600 * hours:
+                break
+        pause()
+    return segments
+
+
+def _endlessly(utterances: Sequence[Utterance], random: np.random.Generator) -> Iterator[Utterance]:
+    yield from utterances
+    while True:
+        yield from (utterances[index] for index in random.permutation(len(utterances)))
