@@ -22,8 +22,8 @@ from newaconf.audio.levels import FRAME_RATE, frame_levels
 from newaconf.audio.read import Clip, read_audio
 from newaconf.data.manifest import Utterance, read_manifest, read_rows, read_sentences
 from newaconf.decode.alignment.clips import Hearing, align_words
+from newaconf.decode.alignment.hearing import listen
 from newaconf.experiments.align import MIN_SCORE, Aligned, Row, judge
-from newaconf.experiments.listen import listen
 from newaconf.formats.timed import Segment
 from newaconf.text.passage import split_words
 
@@ -47,7 +47,7 @@ class Recording:
 
     def align(self, lines: Sequence[str]) -> Aligned:
         words = [word for number, line in enumerate(lines, 1) for word in split_words(line, number)]
-        return judge(align_words(self.hearing, words, max_seconds=15), "", MIN_SCORE)
+        return judge(align_words(self.hearing, words, max_seconds=15), {}, MIN_SCORE)
 
     def verdict(self, row: Row) -> str:
         """`right` if the clip holds whole sentences, all of their sound and none of any other."""
@@ -75,7 +75,11 @@ def transcripts(lines: list[str], others: list[str]) -> dict[str, tuple[list[str
     third = len(lines) // 3
     page = others[:200]
     paragraphs = ["। ".join(lines[start : start + 10]) + "।" for start in range(0, len(lines), 10)]
-    headed = [each for number, line in enumerate(lines) for each in (" ".join(page[number % len(page)].split()[:2]), line)]
+    headed = [
+        each
+        for number, line in enumerate(lines)
+        for each in (" ".join(page[number % len(page)].split()[:2]), line)
+    ]
     skipping = [*lines[:third], *page, *lines[third:]]
     answers = [line for number, line in enumerate(lines) if number % 3]
     return {
@@ -98,9 +102,15 @@ def report_transcripts(recording: Recording, others: list[str]) -> None:
     for name, (lines, spoken) in transcripts(recording.lines, others).items():
         kept = recording.align(lines).kept
         verdicts = [recording.verdict(row) for row in kept]
-        words = sum(len(row["text"].split()) for row, verdict in zip(kept, verdicts, strict=True) if verdict != "wrong")
+        words = sum(
+            len(row["text"].split())
+            for row, verdict in zip(kept, verdicts, strict=True)
+            if verdict != "wrong"
+        )
         share = f"{100 * words / len(' '.join(spoken).split()):.1f}" if spoken else ""
-        print(f"| {name.strip()} | {share} | {len(kept)} | {verdicts.count('part')} | {verdicts.count('wrong')} |")
+        print(
+            f"| {name.strip()} | {share} | {len(kept)} | {verdicts.count('part')} | {verdicts.count('wrong')} |"
+        )
 
 
 def report_edges(recording: Recording) -> None:
@@ -176,7 +186,9 @@ def main() -> None:
     utterances = read_manifest(options.clips)
     with tempfile.TemporaryDirectory() as folder:
         audio = Path(folder, "joined.wav")
-        segments = write_joined(audio, utterances, pauses=options.pauses, snr=options.snr, hours=options.hours)
+        segments = write_joined(
+            audio, utterances, pauses=options.pauses, snr=options.snr, hours=options.hours
+        )
         if options.hours:
             report_cost(options.model, audio, segments)
             return

@@ -54,9 +54,14 @@ def speech_spans(blocks: Iterable[Samples], max_seconds: float) -> list[Span]:
     return [part for span in _join_short(phrases, longest) for part in _split_long(span, heights, longest)]
 
 
+def audible_bar(heights: Decibels) -> Decibels:
+    """How far above the noise each frame must rise to be part of a sound."""
+    return np.maximum(_PEAK_SHARE * around(heights, 2 * _PEAK_REACH + 1).max(1), _AUDIBLE_DB)
+
+
 def _phrases(heights: Decibels) -> list[Span]:
     """The stretches between pauses that are clear of the noise for longer than a click."""
-    bar = np.maximum(_PEAK_SHARE * around(heights, 2 * _PEAK_REACH + 1).max(1), _AUDIBLE_DB)
+    bar = audible_bar(heights)
     audible, clear = heights > bar, heights > bar + _CLEAR_DB
     # Noise crosses the bar too. A run of audible frames counts, whole, only if it is clear somewhere.
     runs = np.cumsum(~audible)

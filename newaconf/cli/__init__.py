@@ -10,7 +10,19 @@ from pathlib import Path
 
 import typer
 
-from newaconf.cli import align, analyze, benchmark, data, lm, models, recipe, search, train, transcripts, unlabelled
+from newaconf.cli import (
+    align,
+    analyze,
+    benchmark,
+    data,
+    lm,
+    models,
+    recipe,
+    search,
+    train,
+    transcripts,
+    unlabelled,
+)
 from newaconf.errors import UserError
 
 app = typer.Typer(

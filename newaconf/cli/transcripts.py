@@ -11,6 +11,7 @@ from newaconf.cli.options import (
     SOME_CLIPS_FAILED,
     AsJson,
     BatchSize,
+    Channel,
     Device,
     Head,
     Language,
@@ -43,9 +44,7 @@ def transcribe(
     timestamps: Annotated[
         bool, Option("--timestamps", help="Add segments and words to JSON rows, with times and confidence.")
     ] = False,
-    channel: Annotated[
-        int | None, Option(min=1, help="Hear only this channel: 1 is the left. The default is their mean.")
-    ] = None,
+    channel: Channel = None,
     tier: Annotated[
         list[str] | None, Option(help="In an .eaf, fill the empty annotations of this tier; may be repeated.")
     ] = None,
@@ -76,7 +75,9 @@ def transcribe(
             lm, head=head, beam=beam, lm_weight=lm_weight, word_bonus=word_bonus, unseen_cost=unseen_cost
         )
         logger.info("Searching with the %s head: %s.", search.head, search.settings)
-    clips = [replace(clip, channel=channel) for document in documents for clip in document.clips]
+    clips = [
+        replace(clip, channel=channel or clip.channel) for document in documents for clip in document.clips
+    ]
     transcripts = recognizer.transcribe_each(
         clips, head=head, search=search, n_best=n_best, batch_size=batch_size
     )

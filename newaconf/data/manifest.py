@@ -81,7 +81,15 @@ def row_clip(row: Mapping[str, Any], folder: Path, where: str) -> Clip:
     """
     audio = folder / text_field(row, "audio_filepath", where)
     offset, duration = _seconds(row, "offset", where), _seconds(row, "duration", where)
-    return Clip(audio) if offset is None else Clip(audio, offset, duration)
+    channel = row.get("audio_channel")
+    if channel is not None and (type(channel) is not int or channel < 1):
+        raise UserError(f'{where}: "audio_channel" must be a whole number from 1, not {channel!r}.')
+    return Clip(audio, channel=channel) if offset is None else Clip(audio, offset, duration, channel)
+
+
+def channel_field(clip: Clip) -> dict[str, int]:
+    """How a row names a clip's channel. Not as "channel", which other toolkits count from 0 or from A."""
+    return {} if clip.channel is None else {"audio_channel": clip.channel}
 
 
 def row_speaker(row: Mapping[str, Any]) -> str | None:
@@ -125,9 +133,8 @@ def fingerprint(utterances: Sequence[Utterance]) -> str:
     digest = hashlib.sha256()
     for utterance in utterances:
         clip = utterance.clip
-        digest.update(
-            json.dumps([utterance.text, audio_hash(clip.path), clip.offset, clip.duration]).encode()
-        )
+        facts = [utterance.text, audio_hash(clip.path), clip.offset, clip.duration]
+        digest.update(json.dumps([*facts, *channel_field(clip).values()]).encode())
     return digest.hexdigest()
 
 

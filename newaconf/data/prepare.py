@@ -11,7 +11,7 @@ from typing import Any
 from newaconf.data.corpora.entry import SPLITS, Entry
 from newaconf.data.corpora.measure import in_threads, seconds_or_fault
 from newaconf.data.corpora.source import Corpus, locate, open_corpus
-from newaconf.data.manifest import Utterance, audio_filepath, read_rows
+from newaconf.data.manifest import Utterance, audio_filepath, channel_field, read_rows
 from newaconf.data.splits import hold_out, repeated_share
 from newaconf.errors import UserError, first_few
 from newaconf.files import already_exists, to_json_lines, write_outputs
@@ -180,6 +180,7 @@ def _row(item: _Checked, out_dir: Path) -> Row:
         "duration": clip.duration if item.seconds is None else item.seconds,
         "offset": clip.offset if clip.offset or clip.duration is not None else None,
         "speaker": item.entry.speaker,
+        **channel_field(clip),
     }
     return {key: value for key, value in row.items() if value is not None}
 

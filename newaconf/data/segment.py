@@ -9,7 +9,7 @@ from typing import Any
 from newaconf.audio.pauses import cut_at_pauses
 from newaconf.audio.read import AudioError
 from newaconf.data.inputs import gather_utterances
-from newaconf.data.manifest import audio_filepath, check_manifest_output
+from newaconf.data.manifest import audio_filepath, channel_field, check_manifest_output
 from newaconf.files import to_json_lines, write_atomically
 from newaconf.progress import track
 
@@ -44,6 +44,7 @@ def segment(
         path = audio_filepath(recording.path, output.parent)
         rows += [
             {"audio_filepath": path, "offset": clip.offset, "duration": clip.duration}
+            | channel_field(clip)
             | ({"speaker": speaker} if speaker else {})
             for clip in clips
         ]

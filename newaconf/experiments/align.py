@@ -8,17 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from newaconf.audio.read import Clip
-from newaconf.data.manifest import audio_filepath, check_manifest_output, is_manifest
+from newaconf.data.manifest import audio_filepath, channel_field, check_manifest_output, is_manifest
 from newaconf.decode.alignment.clips import AlignedClip, align_words
-from newaconf.experiments.listen import listen
+from newaconf.decode.alignment.hearing import listen
+from newaconf.decode.intake import MAX_CLIP_SECONDS
 from newaconf.experiments.pseudo_label import dropped_path
 from newaconf.files import check_writable, to_json_lines, write_outputs
-from newaconf.progress import progress_bar
-from newaconf.recognizer import MAX_CLIP_SECONDS, Recognizer
+from newaconf.model.whisper import require_conformer
+from newaconf.recognizer import Recognizer
 from newaconf.settings import require
-from newaconf.text.passage import read_words
+from newaconf.text.passage import quote, read_words
 
 MIN_SCORE = 0.1
+# Over ten hours of speech. Memory grows with the text, however little of it is spoken.
+MAX_WORDS = 100_000
 REASONS = ("low_score", "words_not_found", "unchecked", "too_long", "untranscribed")
 
 Row = dict[str, Any]
@@ -56,6 +59,7 @@ def align(
     *,
     max_seconds: float = 15.0,
     min_score: float = MIN_SCORE,
+    channel: int | None = None,
     overwrite: bool = False,
 ) -> Aligned:
     """Write the clips that match their text to `output`, and all else to `dropped_path(output)`."""
@@ -66,25 +70,36 @@ def align(
     )
     require(0 <= min_score <= 1, f"'min_score' must be from 0 to 1, such as {MIN_SCORE}, not {min_score:g}.")
     require(not is_manifest(text), f"{text} is a manifest. Give the transcript as plain text.")
+    model = require_conformer(recognizer.model, "Aligning")
+    require(
+        "ctc" in model.config.heads,
+        "Aligning needs a CTC head, and this model has none. Train one with `newaconf train --head hybrid`.",
+    )
     check_manifest_output(output, overwrite=overwrite)
     check_writable(dropped_path(output), overwrite=overwrite)
     words = read_words(text)
     require(bool(words), f"{text} has no words to align.")
+    require(
+        len(words) <= MAX_WORDS,
+        f"{text} has {len(words):,} words, and the limit is {MAX_WORDS:,}. "
+        "Give only the part that is spoken, or split the recording.",
+    )
 
-    hearing = listen(recognizer, Clip(audio))
-    with progress_bar("Aligning", None):
-        clips = align_words(hearing, words, max_seconds)
-    aligned = judge(clips, audio_filepath(audio, output.parent), min_score)
+    recording = Clip(audio, channel=channel)
+    clips = align_words(listen(model, recording), words, max_seconds)
+    source = {"audio_filepath": audio_filepath(audio, output.parent)} | channel_field(recording)
+    aligned = judge(clips, source, min_score)
     files = {dropped_path(output): aligned.dropped, output: aligned.kept}
     contents = {path: to_json_lines(rows).encode(errors="surrogateescape") for path, rows in files.items()}
     write_outputs(contents, overwrite=overwrite)
     return aligned
 
 
-def judge(clips: Iterable[AlignedClip], filepath: str, min_score: float) -> Aligned:
+def judge(clips: Iterable[AlignedClip], source: Row, min_score: float) -> Aligned:
+    """`source` is the fields that name the recording."""
     kept, dropped = [], []
     for clip in clips:
-        row = _row(clip, filepath)
+        row = _row(clip, source)
         if reason := clip.fault or ("low_score" if row["score"] < min_score else None):
             dropped.append(row | {"reason": reason})
         else:
@@ -92,10 +107,11 @@ def judge(clips: Iterable[AlignedClip], filepath: str, min_score: float) -> Alig
     return Aligned(kept, dropped)
 
 
-def _row(clip: AlignedClip, filepath: str) -> Row:
+def _row(clip: AlignedClip, source: Row) -> Row:
     """Text that has no place names no audio, or else a reader would take it for the whole recording's."""
     row: Row = {}
     if clip.span:
         start, end = (round(time, 3) for time in clip.span)
-        row = {"audio_filepath": filepath, "offset": start, "duration": round(end - start, 3)}
-    return row | {"text": clip.text, "score": round(clip.score, 3)} | ({"line": clip.line} if clip.line else {})
+        row = source | {"offset": start, "duration": round(end - start, 3)}
+    row |= {"text": quote(clip.words), "score": round(clip.score, 3)}
+    return row | ({"line": clip.words[0].line} if clip.words else {})

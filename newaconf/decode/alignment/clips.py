@@ -7,27 +7,15 @@ from itertools import groupby, pairwise
 
 import numpy as np
 
-from newaconf.decode.alignment.costs import UNSPELLED, Alphabet, Costs
-from newaconf.decode.alignment.cutting import choose_cuts
-from newaconf.decode.alignment.edges import Pause, Pauses, Seconds
+from newaconf.decode.alignment.costs import UNSPELLED, Costs
+from newaconf.decode.alignment.edges import Pause
+from newaconf.decode.alignment.hearing import Hearing
 from newaconf.decode.alignment.locate import locate
 from newaconf.decode.alignment.score import match_score
-from newaconf.text.passage import WrittenWord, quote
+from newaconf.text.passage import WrittenWord
 
-# Fewer letters than this, heard where the text has none or has a number, are taken for noise.
+# Fewer letters than this, heard where the text has none, are taken for noise.
 _SPEECH_LETTERS = 2
-# So few words, passed over at a cut, may well be spoken in the clip on either side.
-_FEW_WORDS = 2
-
-
-@dataclass(frozen=True)
-class Hearing:
-    """The `costs` of a recording's frames, and the time of each. Long silences have no frames."""
-
-    alphabet: Alphabet
-    costs: Costs
-    times: Seconds
-    pauses: Pauses
 
 
 @dataclass(frozen=True)
@@ -37,8 +25,7 @@ class AlignedClip:
     `span` is its start and end in seconds. `fault` is why it is unfit, whatever its `score`.
     """
 
-    text: str
-    line: int | None
+    words: Sequence[WrittenWord]
     span: tuple[float, float] | None
     score: float = 0.0
     fault: str | None = None
@@ -57,67 +44,62 @@ class _Clipper:
         self._columns = list(map(cache(hearing.alphabet.columns), (word.text for word in words)))
         ends = [word.ends_sentence for word in words]
         self._sentence_starts = np.flatnonzero([True, *ends])
-        times, pauses = hearing.times, hearing.pauses
-        self._found = found = locate(hearing.costs, times, pauses, self._columns, ends, hearing.alphabet)
-        self._gaps = pauses.gaps(times[found.first], times[found.last], np.array(ends)[found.words])
+        self._found = found = locate(hearing, self._columns, ends)
+        self._gaps = hearing.pauses.gaps(hearing.times[found.first], hearing.times[found.last])
 
     def clips(self) -> Iterator[AlignedClip]:
         done = 0
-        for before, after, words in self._runs():
+        for before, after, words, is_sound in self._runs():
             yield from self._leftovers(before, range(done, words.start))
-            yield self._clip(before, after, words)
+            span, costs = self._between(self._gaps[before].closing, before, self._gaps[after].opening, after)
+            yield self._scored(words, span, costs, None if is_sound else "words_not_found")
             done = words.stop
         yield from self._leftovers(len(self._gaps) - 1, range(done, len(self._words)))
 
-    def _runs(self) -> Iterator[tuple[int, int, range]]:
-        """The gaps on either side of each clip, and its words."""
-        found = self._found.words
+    def _runs(self) -> Iterator[tuple[int, int, range, bool]]:
+        """The gaps on either side of each clip, its words, and whether none of its sentence is lost there."""
         for start, stop in pairwise(self._sentence_starts.tolist()):
-            first, last = np.searchsorted(found, (start, stop)).tolist()
+            first, last = self._found.words.searchsorted((start, stop)).tolist()
             if first == last:
                 continue
-            cuts = [first + cut for cut in choose_cuts(self._gaps[first : last + 1], self._max_seconds)]
-            if len(cuts) == 2:  # A sentence that fits stands or falls whole.
-                yield first, last, range(start, stop)
-            else:
-                yield from ((a, b, range(found[a], found[b - 1] + 1)) for a, b in pairwise(cuts))
-
-    def _clip(self, before: int, after: int, words: range) -> AlignedClip:
-        opening, closing = self._gaps[before].closing, self._gaps[after].opening
-        fault = None
-        if len(words) > after - before or self._few_words_lost_beside(before, after):
-            fault = "words_not_found"
-        elif not self._unspelled_are_plausible(before, after):
-            fault = "unchecked"
-        frames = slice(self._frame_at(opening, before), self._frame_at(closing, after))
-        return self._scored(words, (opening.clip_start, closing.clip_end), frames, fault)
+            cuts = self._hearing.pauses.choose_cuts(self._gaps[first : last + 1], self._max_seconds)
+            found = [start - 1, *self._found.words[first:last].tolist(), stop]
+            for a, b in pairwise(cuts):
+                # A word that was passed over at a cut may well be spoken in the clip on either side.
+                is_sound = found[b + 1] - found[a] == b + 1 - a
+                words = range(start, stop) if len(cuts) == 2 else range(found[a + 1], found[b] + 1)
+                yield first + a, first + b, words, is_sound
 
     def _leftovers(self, index: int, words: range) -> Iterator[AlignedClip]:
         """The `words` that were passed over at a gap, and any speech in it."""
-        gap = self._gaps[index]
-        span = gap.opening.clip_start, gap.closing.clip_end
-        frames = slice(self._frame_at(gap.opening, index), self._frame_at(gap.closing, index))
-        has_speech = span[0] < span[1] and self._holds_speech(frames)
-        sentences = [
-            list(group) for _, group in groupby(words, lambda word: self._sentence_starts.searchsorted(word, "right"))
-        ]
+        span, costs = self._between(self._gaps[index].opening, index, self._gaps[index].closing, index)
+        has_speech = span[0] < span[1] and len(self._hearing.alphabet.heard(costs)[0]) >= _SPEECH_LETTERS
+        by_sentence = groupby(words, lambda word: self._sentence_starts.searchsorted(word, "right"))
+        sentences = [[self._words[word] for word in sentence] for _, sentence in by_sentence]
         if has_speech and len(sentences) == 1 and span[1] - span[0] <= self._max_seconds:
             # One sentence in the place of other speech: a wrong line, or one that the model finds hard.
-            unspelled = any(self._columns[word] == [UNSPELLED] for word in words)
-            yield self._scored(words, span, frames, "unchecked" if unspelled else None)
+            yield self._scored(words, span, costs, None)
             return
-        for sentence in sentences:
-            quoted = [self._words[word] for word in sentence]
-            yield AlignedClip(quote(quoted), quoted[0].line, None, fault="words_not_found")
+        yield from (AlignedClip(sentence, None, fault="words_not_found") for sentence in sentences)
         if has_speech:
-            yield AlignedClip("", None, span, fault="untranscribed")
+            yield AlignedClip([], span, fault="untranscribed")
 
-    def _scored(self, words: range, span: tuple[float, float], frames: slice, fault: str | None) -> AlignedClip:
-        quoted, columns = self._words[words.start : words.stop], self._columns[words.start : words.stop]
+    def _scored(
+        self, words: range, span: tuple[float, float], costs: Costs, fault: str | None
+    ) -> AlignedClip:
+        written, columns = self._words[words.start : words.stop], self._columns[words.start : words.stop]
         if span[1] - span[0] > self._max_seconds:
-            return AlignedClip(quote(quoted), quoted[0].line, span, fault="too_long")
-        score = match_score(self._hearing.costs[frames], columns, self._hearing.alphabet)
-        return AlignedClip(quote(quoted), quoted[0].line, span, score, fault)
+            return AlignedClip(written, span, fault="too_long")
+        if [UNSPELLED] in columns:  # Such a word matches any speech, so no score can vouch for it.
+            fault = "unchecked"
+        return AlignedClip(written, span, match_score(costs, columns, self._hearing.alphabet), fault)
+
+    def _between(
+        self, start: Pause, start_gap: int, stop: Pause, stop_gap: int
+    ) -> tuple[tuple[float, float], Costs]:
+        """The span and the frames from a pause in one gap to a pause in another."""
+        frames = slice(self._frame_at(start, start_gap), self._frame_at(stop, stop_gap))
+        return self._hearing.pauses.span(start, stop), self._hearing.costs[frames]
 
     def _frame_at(self, pause: Pause, gap: int) -> int:
         """The frame at which a pause divides the model's output, leaving each word its own pieces."""
@@ -125,29 +107,3 @@ class _Clipper:
         earliest = found.last[gap - 1] + 1 if gap else 0
         latest = found.first[gap] if gap < len(found.words) else len(times)
         return int(min(max(times.searchsorted(pause.centre), earliest), latest))
-
-    def _few_words_lost_beside(self, before: int, after: int) -> bool:
-        """Only the words of the clip's own sentence count."""
-        found, sentences = self._found.words, self._sentence_starts
-        sentence = sentences.searchsorted(found[before], "right")
-        earliest = max(sentences[sentence - 1], found[before - 1] + 1 if before else 0)
-        latest = min(sentences[sentence], found[after] if after < len(found) else len(self._words))
-        return any(0 < lost <= _FEW_WORDS for lost in (found[before] - earliest, latest - found[after - 1] - 1))
-
-    def _unspelled_are_plausible(self, before: int, after: int) -> bool:
-        """A word with no pieces matches any speech. So it must take some, and no more than one phrase."""
-        found, times = self._found, self._hearing.times
-        unspelled = [index for index in range(before, after) if self._columns[found.words[index]] == [UNSPELLED]]
-        for index in unspelled:
-            # At the edge of a clip, what it took may be someone else's, so no pause may set it apart.
-            start = found.last[index - 1] if before < index == after - 1 else found.first[index]
-            stop = found.first[index + 1] if before == index < after - 1 else found.last[index]
-            pauses = self._hearing.pauses.between(times[start], times[stop])
-            if any(pause.is_clear for pause in pauses):
-                return False
-            if not self._holds_speech(slice(found.first[index], found.last[index] + 1)):
-                return False
-        return len(unspelled) < after - before
-
-    def _holds_speech(self, frames: slice) -> bool:
-        return len(self._hearing.alphabet.heard(self._hearing.costs[frames])[0]) >= _SPEECH_LETTERS

@@ -7,7 +7,7 @@ import numpy as np
 
 from newaconf.decode.alignment.anchors import find_anchors
 from newaconf.decode.alignment.costs import STEPS_PER_NAT, UNTRANSCRIBED, Alphabet, Costs
-from newaconf.decode.alignment.edges import Pauses, Seconds
+from newaconf.decode.alignment.hearing import Hearing
 from newaconf.decode.alignment.trellis import Indices, Trellis
 
 # Costs in nats, chosen on slr43's dev clips. They lean towards the text, since the score has the last word.
@@ -32,31 +32,22 @@ class Located:
     last: Indices
 
 
-def locate(
-    costs: Costs,
-    times: Seconds,
-    pauses: Pauses,
-    words: Sequence[Sequence[int]],
-    ends_sentence: Sequence[bool],
-    alphabet: Alphabet,
-) -> Located:
+def locate(hearing: Hearing, words: Sequence[Sequence[int]], ends_sentence: Sequence[bool]) -> Located:
     """`words` are the columns of each word. There must be a frame and a word at least."""
+    alphabet, costs, times, pauses = hearing.alphabet, hearing.costs, hearing.times, hearing.pauses
     trellis = _tolerant_trellis(words, ends_sentence, alphabet)
-    in_pause = pauses.near(times)
-    kinds = np.add(pauses.near(times, _BESIDE_PAUSE_SECONDS), in_pause, dtype=np.int64)
+    kinds = np.add(pauses.near(times, _BESIDE_PAUSE_SECONDS), pauses.near(times), dtype=np.int64)
     path = trellis.cheapest_path(costs, kinds, _band(costs, words, alphabet))
     assert path is not None  # It can always stay in the gaps.
     frames = np.flatnonzero(np.isin(path, trellis.pieces))
     owners = trellis.word_at(path[frames])
-    # A model imagines words at the edges of a window. A sentence that lies wholly in a pause is one of those.
-    sentences = np.cumsum([0, *ends_sentence])[owners]
-    sounded = np.isin(sentences, sentences[~in_pause[frames]])
-    frames, owners = frames[sounded], owners[sounded]
     found, firsts, counts = np.unique(owners, return_index=True, return_counts=True)
     return Located(found, frames[firsts], frames[firsts + counts - 1])
 
 
-def _tolerant_trellis(words: Sequence[Sequence[int]], ends_sentence: Sequence[bool], alphabet: Alphabet) -> Trellis:
+def _tolerant_trellis(
+    words: Sequence[Sequence[int]], ends_sentence: Sequence[bool], alphabet: Alphabet
+) -> Trellis:
     """A path may leave the text at any gap, take any speech, and come back there or at a later gap.
 
     Its kinds of frame are speech, speech beside a pause, and pause.
