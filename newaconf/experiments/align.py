@@ -22,7 +22,7 @@ from newaconf.text.passage import quote, read_words
 MIN_SCORE = 0.1
 # Over ten hours of speech. Memory grows with the text, however little of it is spoken.
 MAX_WORDS = 100_000
-REASONS = ("low_score", "words_not_found", "unchecked", "too_long", "untranscribed")
+REASONS = ("low_score", "words_not_found", "unsure_cut", "unchecked", "too_long", "untranscribed")
 
 Row = dict[str, Any]
 

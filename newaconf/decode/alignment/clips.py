@@ -1,7 +1,7 @@
 """From a recording as a model heard it, and its transcript, to scored clips."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import groupby, pairwise
 
@@ -16,6 +16,8 @@ from newaconf.text.passage import WrittenWord
 
 # Fewer letters than this, heard where the text has none, are taken for noise.
 _SPEECH_LETTERS = 2
+# The words of a clip that scores less than this are probably somewhere else.
+_ASTRAY = 0.01
 
 
 @dataclass(frozen=True)
@@ -49,26 +51,34 @@ class _Clipper:
 
     def clips(self) -> Iterator[AlignedClip]:
         done = 0
-        for before, after, words, is_sound in self._runs():
-            yield from self._leftovers(before, range(done, words.start))
-            span, costs = self._between(self._gaps[before].closing, before, self._gaps[after].opening, after)
-            yield self._scored(words, span, costs, None if is_sound else "words_not_found")
-            done = words.stop
+        for sentence in pairwise(self._sentence_starts.tolist()):
+            for gap, words, clip in self._parts(*sentence):
+                yield from self._leftovers(gap, range(done, words.start))
+                yield clip
+                done = words.stop
         yield from self._leftovers(len(self._gaps) - 1, range(done, len(self._words)))
 
-    def _runs(self) -> Iterator[tuple[int, int, range, bool]]:
-        """The gaps on either side of each clip, its words, and whether none of its sentence is lost there."""
-        for start, stop in pairwise(self._sentence_starts.tolist()):
-            first, last = self._found.words.searchsorted((start, stop)).tolist()
-            if first == last:
-                continue
-            cuts = self._hearing.pauses.choose_cuts(self._gaps[first : last + 1], self._max_seconds)
-            found = [start - 1, *self._found.words[first:last].tolist(), stop]
-            for a, b in pairwise(cuts):
-                # A word that was passed over at a cut may well be spoken in the clip on either side.
-                is_sound = found[b + 1] - found[a] == b + 1 - a
-                words = range(start, stop) if len(cuts) == 2 else range(found[a + 1], found[b] + 1)
-                yield first + a, first + b, words, is_sound
+    def _parts(self, start: int, stop: int) -> Iterator[tuple[int, range, AlignedClip]]:
+        """The clips of the sentence of words `start` to `stop`, each with the gap before it and its words."""
+        first, last = self._found.words.searchsorted((start, stop)).tolist()
+        if first == last:
+            return
+        found, gaps = self._found.words[first:last].tolist(), self._gaps[first : last + 1]
+        cuts = self._hearing.pauses.choose_cuts(gaps, self._max_seconds)
+        parts = []
+        for a, b in pairwise(cuts):
+            # A sentence that fits stands or falls whole.
+            words = range(start, stop) if len(cuts) == 2 else range(found[a], found[b - 1] + 1)
+            span, costs = self._between(gaps[a].closing, first + a, gaps[b].opening, first + b)
+            clip = self._scored(words, span, costs, "words_not_found" if len(words) > b - a else None)
+            parts.append((first + a, words, clip))
+        # A word that is lost or astray beside a cut may well be spoken on the other side of it.
+        placed = [words if clip.score >= _ASTRAY else range(0) for _, words, clip in parts]
+        befores, afters = [range(start), *placed[:-1]], [*placed[1:], range(stop, stop)]
+        for (gap, words, clip), before, after in zip(parts, befores, afters, strict=True):
+            is_sure = (before.stop, after.start) == (words.start, words.stop)
+            is_unfit = clip.fault or clip.score < _ASTRAY
+            yield gap, words, clip if is_sure or is_unfit else replace(clip, fault="unsure_cut")
 
     def _leftovers(self, index: int, words: range) -> Iterator[AlignedClip]:
         """The `words` that were passed over at a gap, and any speech in it."""

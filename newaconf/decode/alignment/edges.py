@@ -19,6 +19,7 @@ Seconds = NDArray[np.float64]
 _CLEAR_PAUSE = 0.2  # A shorter silence may be the closure of a consonant.
 _PHRASE_PAUSE = 0.5
 _MARGIN = 0.25
+_LAG = 0.05  # A piece comes after its sound begins, so a pause that starts with the piece is inside its word.
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +68,7 @@ class Pauses:
     def gaps(self, firsts: Seconds, lasts: Seconds) -> list[Gap]:
         """The gap before each word, and after the last, from the times of their first and last pieces."""
         between_middles = pairwise([0, *self._centres.searchsorted((firsts + lasts) / 2), None])
-        sides = zip([0.0, *lasts.tolist()], [*firsts.tolist(), self._length], strict=True)
+        sides = zip([-1.0, *lasts.tolist()], [*firsts.tolist(), self._length + 1], strict=True)
         return [_gap(self._pauses[a:b], *side) for (a, b), side in zip(between_middles, sides, strict=True)]
 
     def span(self, before: Pause, after: Pause) -> tuple[float, float]:
@@ -104,7 +105,9 @@ class Pauses:
 def _gap(pauses: list[Pause], left: float, right: float) -> Gap:
     """`pauses` lie between the middles of two words, and no piece lies from `left` to `right`."""
     clear = [
-        each for each in pauses if each.seconds >= _CLEAR_PAUSE and each.stop >= left and each.start <= right
+        each
+        for each in pauses
+        if each.seconds >= _CLEAR_PAUSE and left < each.stop and each.start + _LAG < right
     ]
     if clear:
         return Gap(clear[0], clear[-1])
