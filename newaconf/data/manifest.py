@@ -16,6 +16,7 @@ from newaconf.errors import UserError
 from newaconf.files import check_writable, file_sha256, numbered_lines
 
 MANIFEST_SUFFIXES = (".jsonl", ".json")
+DROPPED_SUFFIX = ".dropped.jsonl"  # The rows that a command found unfit, beside its manifest.
 
 
 @dataclass(frozen=True)

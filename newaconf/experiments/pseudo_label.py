@@ -9,7 +9,13 @@ from typing import Any
 
 from newaconf.data.corpora.measure import in_threads, seconds_or_fault
 from newaconf.data.inputs import gather_utterances
-from newaconf.data.manifest import Utterance, audio_filepath, check_manifest_output, read_manifest
+from newaconf.data.manifest import (
+    DROPPED_SUFFIX,
+    Utterance,
+    audio_filepath,
+    check_manifest_output,
+    read_manifest,
+)
 from newaconf.data.overlap import overlapping
 from newaconf.decode.intake import MAX_CLIP_SECONDS
 from newaconf.decode.transcript import RESULT_FIELDS, Transcript
@@ -79,7 +85,7 @@ class _Candidate:
 
 
 def dropped_path(output: Path) -> Path:
-    return output.with_suffix(".dropped.jsonl")
+    return output.with_suffix(DROPPED_SUFFIX)
 
 
 def pseudo_label(

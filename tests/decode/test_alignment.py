@@ -140,6 +140,14 @@ def test_speech_may_run_to_both_ends_of_the_recording():
     assert [clip.span for clip in align(hearing, lines)] == [pytest.approx(spans[0])]
 
 
+@pytest.mark.parametrize("frame", [1, 5, 9, 14, 18])
+def test_a_word_that_the_model_imagines_in_a_pause_gets_no_clip(frame):
+    first, last = made_up(2)
+    hearing, spans = hear([first, last])
+    hearing.costs[round(spans[0][1] / FRAME) + frame] = costs_of("क", margin=20)[0]
+    assert good(align(hearing, [first, "क", last])) == [first, last]
+
+
 def test_a_long_sentence_is_cut_at_its_longest_pauses():
     phrases = [f"{each}," for each in made_up(4)]
     line = " ".join(phrases)

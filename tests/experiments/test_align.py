@@ -121,6 +121,13 @@ def test_a_wrong_sentence_scores_far_below_the_right_ones(align, tape):
     assert "clips.dropped.jsonl" in done.err
 
 
+def test_preparing_the_output_folder_does_not_bring_dropped_clips_back(align, tape, cli, tmp_path):
+    kept = align([*tape.lines[:2], tape.others[0], *tape.lines[3:]]).kept
+    assert cli("prepare", tmp_path / "out", tmp_path / "data").status == 0
+    rows = [row for name in ("train", "dev", "test") for row in read_jsonl(tmp_path / f"data/{name}.jsonl")]
+    assert sorted(texts(rows)) == sorted(texts(kept))
+
+
 @pytest.mark.parametrize("change", [lambda words: words[:2] + words[5:], lambda words: words[:3] + words])
 def test_a_sentence_with_words_missing_or_added_is_dropped(align, tape, change):
     lines = tape.lines

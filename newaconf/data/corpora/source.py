@@ -20,7 +20,7 @@ from newaconf.data.corpora.nemo import read_nemo
 from newaconf.data.corpora.openslr import INDEX_COLUMNS, read_openslr
 from newaconf.data.corpora.parquet import read_parquet
 from newaconf.data.corpora.table import TABLE_SUFFIXES, read_table
-from newaconf.data.manifest import is_manifest
+from newaconf.data.manifest import DROPPED_SUFFIX, is_manifest
 from newaconf.errors import UserError, first_few
 
 logger = logging.getLogger(__name__)
@@ -161,7 +161,9 @@ def _row_language(listings: Iterable[Path], root: Path, language: str | None) ->
 
 
 def _is_listing(file: Path) -> bool:
-    return _reader_for(file) is not None and not _is_other_json(file)
+    return (
+        _reader_for(file) is not None and not file.name.endswith(DROPPED_SUFFIX) and not _is_other_json(file)
+    )
 
 
 def _reader_for(file: Path) -> Reader | None:

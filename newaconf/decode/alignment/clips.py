@@ -18,6 +18,8 @@ from newaconf.text.passage import WrittenWord
 _SPEECH_LETTERS = 2
 # The words of a clip that scores less than this are probably somewhere else.
 _ASTRAY = 0.01
+# A model may imagine a word in a pause. Its clip is then at most a margin long.
+_SHORTEST_SECONDS = 0.3
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,8 @@ class _Clipper:
         self, words: range, span: tuple[float, float], costs: Costs, fault: str | None
     ) -> AlignedClip:
         written, columns = self._words[words.start : words.stop], self._columns[words.start : words.stop]
+        if span[1] - span[0] < _SHORTEST_SECONDS:
+            return AlignedClip(written, None, fault="words_not_found")
         if span[1] - span[0] > self._max_seconds:
             return AlignedClip(written, span, fault="too_long")
         if [UNSPELLED] in columns:  # Such a word matches any speech, so no score can vouch for it.
