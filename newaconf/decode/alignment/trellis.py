@@ -65,8 +65,8 @@ class Trellis:
         skip_from = np.full(len(self.columns), -1)
         if self.may_skip:
             skip_from[self.gaps[1:]] = self.gaps[:-1]
-        offsets = np.cumsum(np.append(0, stops - starts))
-        moves, path = np.empty(offsets[-1], np.uint8), np.empty(len(costs) + 1, np.int64)
+        offsets = np.cumsum(np.append(0, (stops - starts + 1) // 2))
+        moves, path = np.zeros(offsets[-1], np.uint8), np.empty(len(costs) + 1, np.int64)
         totals = np.full((2, _REACH + len(self.columns)), np.inf)
         graph, frames = (self.columns, self.steps, skip_from), (costs, kinds, starts, stops, offsets)
         return path[:-1] if _viterbi(graph, frames, totals, moves, path) else None
@@ -80,7 +80,8 @@ class Trellis:
 def _viterbi(graph: Any, frames: Any, totals: Any, moves: Any, path: Any) -> bool:
     """Fill `path`, and say whether there is one. The caller allocates, which keeps compilation short.
 
-    `totals` holds two frames in turn, each after `_REACH` places that stay infinite.
+    `totals` holds two frames in turn, each after `_REACH` places that stay infinite. `moves` is most of
+    the memory that aligning takes, so it holds two to a byte.
     """
     columns, steps_by_kind, skip_from = graph
     costs, kinds, starts, stops, offsets = frames
@@ -101,14 +102,19 @@ def _viterbi(graph: Any, frames: Any, totals: Any, moves: Any, path: Any) -> boo
                 best += costs[frame, columns[state]]
             if skip_from[state] >= start and now[_REACH + skip_from[state]] < best:
                 best, move = now[_REACH + skip_from[state]], _SKIP
-            now[_REACH + state], moves[offsets[frame] + state - start] = best, move
+            now[_REACH + state], place = best, state - start
+            moves[offsets[frame] + place // 2] |= move << 4 * (place % 2)
 
     state = len(columns) - 1
     if totals[end % 2, _REACH + state] == np.inf:
         return False
-    for frame in range(end, -1, -1):
-        while moves[offsets[frame] + state - starts[frame]] == _SKIP:
+    frame = end
+    while frame >= 0:
+        place = state - starts[frame]
+        move = (moves[offsets[frame] + place // 2] >> 4 * (place % 2)) & 15
+        if move == _SKIP:
             state = skip_from[state]
-        path[frame] = state
-        state -= moves[offsets[frame] + state - starts[frame]]
+        else:
+            path[frame] = state
+            frame, state = frame - 1, state - move
     return True
