@@ -7,11 +7,12 @@ import os
 import uuid
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 from newaconf.errors import UserError
+from newaconf.locks import exclusive
 
 
 def read_text(path: Path) -> str:
@@ -56,21 +57,23 @@ def file_sha256(path: Path) -> str:
         return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
+class AlreadyExists(UserError):
+    """An output that may not be replaced."""
+
+
+def already_exists(path: Path) -> AlreadyExists:
+    return AlreadyExists(f"{path} already exists. Write somewhere else, or replace it with --overwrite.")
+
+
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, *, overwrite: bool = True) -> Iterator[Path]:
     """Yield a temporary path that takes the place of `path` once it is wholly written."""
-    path = path.resolve()  # Write through a link, not over it.
-    if path.exists() and not path.is_file():
-        raise UserError(f"Cannot write {path}: it is a folder or a device. Name a file.")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        yield partial
-        with partial.open("rb+") as stream:
-            os.fsync(stream.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with _turn_to_write(path) as partial:
+        with _filling(partial, path):
+            yield partial
+        if not overwrite and path.exists():  # It may have been saved while the work went on.
+            raise already_exists(path)
+        partial.replace(path.resolve())
 
 
 def remove_partial_files(folder: Path) -> None:
@@ -79,13 +82,9 @@ def remove_partial_files(folder: Path) -> None:
         partial.unlink()
 
 
-def write_atomically(path: Path, content: str | bytes) -> None:
-    with replacing(path) as partial:
+def write_atomically(path: Path, content: str | bytes, *, overwrite: bool = True) -> None:
+    with replacing(path, overwrite=overwrite) as partial:
         partial.write_bytes(content.encode(errors="surrogateescape") if isinstance(content, str) else content)
-
-
-def already_exists(path: Path) -> UserError:
-    return UserError(f"{path} already exists. Write somewhere else, or replace it with --overwrite.")
 
 
 def check_writable(path: Path, *, overwrite: bool) -> None:
@@ -102,15 +101,63 @@ def write_outputs(contents: Mapping[Path, bytes], *, overwrite: bool) -> None:
 
     A file that already holds the same bytes is left alone, so a command can be run again. One that
     holds anything else is replaced only with `overwrite`; without it, nothing is written.
+    No file is replaced until all are on the disk, so running out of room costs nothing.
     """
-    pending = [path for path, data in contents.items() if not path.is_file() or path.read_bytes() != data]
-    conflicts = [path for path in pending if path.exists()]
-    if conflicts and not overwrite:
-        raise already_exists(conflicts[0])
-    if len(pending) > 1:
-        # Without its marker, a mixture of old and new files cannot pass for whole after a kill.
-        marker = list(contents)[-1]
-        marker.unlink(missing_ok=True)
-        pending = [*(path for path in pending if path != marker), marker]
-    for path in pending:
-        write_atomically(path, contents[path])
+    # Each file once, even if one name is a link to another.
+    names = {path.resolve(): path for path in contents}
+    with ExitStack() as stack:
+        # In one order for every run, so that two never wait for each other.
+        partials = {names[real]: stack.enter_context(_turn_to_write(names[real])) for real in sorted(names)}
+        pending = [
+            path for path in names.values() if not path.is_file() or path.read_bytes() != contents[path]
+        ]
+        conflicts = [path for path in pending if path.exists()]
+        if conflicts and not overwrite:
+            raise already_exists(conflicts[0])
+        if len(pending) > 1 and (marker := list(contents)[-1]) not in pending:
+            pending.append(marker)
+        for path in pending:
+            with _filling(partials[path], path):
+                partials[path].write_bytes(contents[path])
+        if len(pending) > 1:
+            # The marker goes first and comes last, and a kill never leaves old files among new ones.
+            for path in reversed(pending):
+                path.resolve().unlink(missing_ok=True)
+        for path in pending:
+            partials[path].replace(path.resolve())
+
+
+@contextmanager
+def _turn_to_write(path: Path) -> Iterator[Path]:
+    """Wait until no other run is writing `path`, and yield a hidden name beside it to write under."""
+    real = path.resolve()  # Write through a link, not over it.
+    if real.exists() and not real.is_file():
+        raise UserError(f"Cannot write {real}: it is a folder or a device. Name a file.")
+    real.parent.mkdir(parents=True, exist_ok=True)
+    name = hashlib.sha256(os.fsencode(real.name)).hexdigest()[:32]
+    with exclusive(real.with_name(f".{name}.lock"), path) as is_alone:
+        # Under the same name each time, what a killed run left is cleared by the next.
+        partial = real.with_name(f".{name if is_alone else uuid.uuid4().hex}.partial")
+        try:
+            _remove(partial)
+            yield partial
+        finally:
+            _remove(partial)
+
+
+def _remove(path: Path) -> None:
+    if os.path.lexists(path):  # On a read-only disk, unlinking fails even where there is no file.
+        path.unlink()
+
+
+@contextmanager
+def _filling(partial: Path, path: Path) -> Iterator[None]:
+    """See that `partial` reaches the disk. A failure names `path`, which is the name that the user knows."""
+    try:
+        yield
+        with partial.open("rb+") as stream:
+            os.fsync(stream.fileno())
+    except OSError as error:
+        if error.errno and error.filename in (None, str(partial)):
+            error.filename = str(path)
+        raise

@@ -3,9 +3,11 @@
 Each command imports what it needs when it runs, so that `--help` does not wait for torch.
 """
 
+import errno
 import logging
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import typer
@@ -50,6 +52,7 @@ class _StandardError(logging.Handler):
 
 
 _handler = _StandardError()
+_OUT_OF_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage")
 
 
@@ -61,7 +64,7 @@ def main(arguments: list[str] | None = None) -> None:
     logger.addHandler(_handler)
     sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # type: ignore[union-attr]
     try:
-        app(arguments, prog_name="newaconf", obj=sys.argv[1:] if arguments is None else arguments)
+        _run(arguments)
     except UserError as error:
         logger.error("%s", error)
         sys.exit(1)
@@ -71,5 +74,31 @@ def main(arguments: list[str] | None = None) -> None:
         logger.error("The GPU is out of memory. Lower --batch-size, or use --device cpu.")
         sys.exit(1)
     except OSError as error:
-        logger.error("%s", f"{error.filename}: {error.strerror}." if error.filename else error)
+        logger.error("%s", _describe(error))
         sys.exit(1)
+
+
+def _run(arguments: list[str] | None) -> None:
+    try:
+        app(arguments, prog_name="newaconf", obj=sys.argv[1:] if arguments is None else arguments)
+    finally:
+        with suppress(BrokenPipeError):  # Its reader wanted no more, as `head` does.
+            _flush_results()
+
+
+def _flush_results() -> None:
+    """Results that were redirected to a full disk fail here, and not as Python exits."""
+    try:
+        sys.stdout.flush()
+    except OSError as error:
+        with suppress(OSError):
+            sys.stdout.close()  # Or else Python would try again.
+        error.filename = "Standard output"
+        raise
+
+
+def _describe(error: OSError) -> str:
+    if error.errno in _OUT_OF_ROOM:
+        where = error.filename or "Standard output, or a temporary file in TMPDIR"
+        return f"{where}: {error.strerror}. Make room, and run the command again."
+    return f"{error.filename}: {error.strerror}." if error.filename else str(error)

@@ -43,5 +43,5 @@ def analyze(
     comparisons = read_comparisons(hypotheses, audio_dir or hypotheses.parent, listed_words)
     analysis = count_errors(comparisons, seen_words)
     page = render_report(analysis, comparisons, title=str(hypotheses), function_words=function_words)
-    write_atomically(output, page)
+    write_atomically(output, page, overwrite=overwrite)
     print(to_json(analysis.as_dict()) if as_json else analysis.table(), end="")

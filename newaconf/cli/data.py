@@ -31,8 +31,8 @@ def prepare(
     overwrite: Overwrite = False,
 ) -> None:
     """Write train.jsonl, dev.jsonl and test.jsonl for a corpus."""
-    from newaconf.data.prepare import SKIPPED
     from newaconf.data.prepare import prepare as run
+    from newaconf.data.prepared_folder import SKIPPED
 
     prepared = run(source, out_dir, language=language, tiers=tier or (), overwrite=overwrite)
     for split, rows in prepared.splits.items():

@@ -12,17 +12,17 @@ from newaconf.data.corpora.entry import SPLITS, Entry
 from newaconf.data.corpora.measure import in_threads, seconds_or_fault
 from newaconf.data.corpora.source import Corpus, locate, open_corpus
 from newaconf.data.manifest import Utterance, audio_filepath, read_rows
+from newaconf.data.prepared_folder import OUTPUTS, SKIPPED, require_whole
 from newaconf.data.splits import hold_out, repeated_share
 from newaconf.errors import UserError, first_few
 from newaconf.files import already_exists, to_json_lines, write_outputs
+from newaconf.locks import exclusive
 from newaconf.text.normalise import normalise
 
 logger = logging.getLogger(__name__)
 
 Row = dict[str, Any]
 
-SKIPPED = "skipped.jsonl"
-_OUTPUTS = {SKIPPED, *(f"{split}.jsonl" for split in SPLITS)}
 _FAULTS_SHOWN = 20
 _MAX_OVERSHOOT_SECONDS = 0.5  # Kaldi's allowance for a segment that ends after its recording.
 
@@ -84,16 +84,22 @@ def prepare(
     for item, split in zip(kept, _assign_splits(kept), strict=True):
         splits[split].append(_row(item, out_dir))
     prepared = Prepared(splits, [_skipped_row(item, out_dir) for item in faulty])
-
-    # skipped.jsonl is first, as the sign of a prepared folder; train.jsonl is last, as that of a whole one.
-    outputs = {out_dir / SKIPPED: prepared.skipped}
-    outputs |= {out_dir / f"{split}.jsonl": splits[split] for split in reversed(SPLITS)}
-    for path, rows in outputs.items():
-        if not overwrite and path.exists() and not _same_but_for_folders(path, rows):
-            raise already_exists(path)
-    _store_audio(corpus, {item.entry.clip.path for item in kept if item.is_embedded}, out_dir)
-    write_outputs({path: to_json_lines(rows).encode() for path, rows in outputs.items()}, overwrite=True)
+    _write(prepared, corpus, {item.entry.clip.path for item in kept if item.is_embedded}, out_dir, overwrite)
     return prepared
+
+
+def _write(prepared: Prepared, corpus: Corpus, embedded: set[Path], out_dir: Path, overwrite: bool) -> None:
+    rows = {SKIPPED: prepared.skipped} | {f"{split}.jsonl": prepared.splits[split] for split in SPLITS}
+    out_dir.mkdir(parents=True, exist_ok=True)
+    with exclusive(out_dir / ".prepare.lock", out_dir):  # No other run may come between looking and writing.
+        for name in OUTPUTS:
+            path = out_dir / name
+            if not overwrite and path.exists() and not _same_but_for_folders(path, rows[name]):
+                raise already_exists(path)
+        _store_audio(corpus, embedded, out_dir)
+        write_outputs(
+            {out_dir / name: to_json_lines(rows[name]).encode() for name in OUTPUTS}, overwrite=True
+        )
 
 
 def _open(path: Path, out_dir: Path, language: str | None, tiers: Sequence[str]) -> Corpus:
@@ -101,12 +107,13 @@ def _open(path: Path, out_dir: Path, language: str | None, tiers: Sequence[str])
         in_prepared_folder = file.parent.resolve() == out_dir or (
             file.parent != path and (file.parent / SKIPPED).exists()
         )
-        return file.name == SKIPPED or (file.name in _OUTPUTS and in_prepared_folder)
+        return file.name == SKIPPED or (file.name in OUTPUTS and in_prepared_folder)
 
     if out_dir.exists() and not out_dir.is_dir():
         raise UserError(f"{out_dir} is a file. Name a folder to write the manifests in.")
-    if path.resolve() in (out_dir, *(out_dir / name for name in _OUTPUTS)):
+    if path.resolve() in (out_dir, *(out_dir / name for name in OUTPUTS)):
         raise UserError(f"{path} cannot be both read and written. Write to {out_dir / 'prepared'}, say.")
+    require_whole(path)
     corpus = open_corpus(path, is_output, language, tiers)
     logger.info("Reading %s.", first_few([str(listing) for listing in corpus.listings]))
     return corpus

@@ -47,5 +47,5 @@ def segment(
             | ({"speaker": speaker} if speaker else {})
             for clip in clips
         ]
-    write_atomically(output, to_json_lines(rows))
+    write_atomically(output, to_json_lines(rows), overwrite=overwrite)
     return Segmented(rows, failures)

@@ -10,6 +10,7 @@ from newaconf.data.corpora.entry import SPLITS
 from newaconf.data.corpora.measure import in_threads, seconds_or_fault
 from newaconf.data.corpora.table import TABLE_SUFFIXES
 from newaconf.data.manifest import Utterance, is_manifest, read_manifest, read_sentences
+from newaconf.data.prepared_folder import require_whole
 from newaconf.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -66,6 +67,7 @@ def describe(paths: Sequence[Path]) -> Description:
 
 def _files_in(path: Path) -> list[Path]:
     if path.is_dir():
+        require_whole(path)
         if manifests := [file for split in SPLITS if (file := path / f"{split}.jsonl").exists()]:
             return manifests
     elif path.suffix.lower() not in (*TABLE_SUFFIXES, ".parquet"):

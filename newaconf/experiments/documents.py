@@ -15,7 +15,7 @@ from newaconf.data.manifest import Utterance, is_manifest
 from newaconf.decode.transcript import Transcript
 from newaconf.errors import UserError, first_few
 from newaconf.experiments.rendering import Format, lines, one_recording, rows
-from newaconf.files import already_exists, check_writable, write_atomically
+from newaconf.files import AlreadyExists, already_exists, check_writable, write_atomically
 from newaconf.formats.elan_blanks import open_blanks
 from newaconf.settings import require
 
@@ -87,7 +87,7 @@ def plan_documents(request: Request) -> list[Document]:
     if output and request.wants_folder:
         return _unwritten(_by_recording(request, output), request.overwrite)
     if output:
-        _check_not_read(output, request.inputs if form in _TIMED else ())
+        _check_not_read([output], request.inputs if form in _TIMED else ())
         check_writable(output, overwrite=request.overwrite)
     if form not in _TIMED:
         utterances = gather_utterances(request.inputs, _folder_of(output))
@@ -111,7 +111,7 @@ def write_documents(
     documents: Sequence[Document], transcripts: Iterator[Transcript], *, overwrite: bool
 ) -> list[Transcript]:
     """Write each as soon as its clips' transcripts have come. Returns those that failed or were cut short."""
-    faulty, printed = [], []
+    faulty, printed, kept = [], [], []
     for document in documents:
         heard = list(islice(transcripts, len(document.clips)))
         faulty += [each for each in heard if each.error or each.cut_short]
@@ -119,11 +119,13 @@ def write_documents(
             continue
         if document.path is None:
             printed.append(content)
-        elif document.path.exists() and not overwrite:  # It may have been saved while the model ran.
-            raise already_exists(document.path)
-        else:
-            write_atomically(document.path, content)
+            continue
+        try:
+            write_atomically(document.path, content, overwrite=overwrite)
+        except AlreadyExists:  # It was saved while the model ran, which need not cost the others theirs.
+            kept.append(document.path)
     next(transcripts, None)  # Only its end takes the progress bar off the screen.
+    _report_kept(kept, len(documents))
     print(*printed, end="")
     return faulty
 
@@ -156,7 +158,7 @@ def _by_recording(request: Request, folder: Path) -> list[Document]:
     recordings, suffix = list(_recordings(request.inputs)), _SUFFIXES[request.format]
     # Folded, because on many disks names that differ only in case are one file.
     stems = Counter(str(each.name.with_suffix("")).casefold() for each in recordings)
-    documents = []
+    paths = []
     taken: dict[str, _Recording] = {}
     for recording in recordings:
         stem = recording.name.with_suffix("")
@@ -166,22 +168,26 @@ def _by_recording(request: Request, folder: Path) -> list[Document]:
             other is recording,
             f"{other.path} and {recording.path} would both be written to {path}. Give each its own -o.",
         )
-        _check_not_read(path, [each for each in request.inputs if _is_eaf(each) or is_manifest(each)])
-        documents.append(_document(request, recording, path))
-    return documents
+        paths.append(path)
+    _check_not_read(paths, [each for each in request.inputs if _is_eaf(each) or is_manifest(each)])
+    return [_document(request, recording, path) for recording, path in zip(recordings, paths, strict=True)]
 
 
 def _unwritten(documents: list[Document], overwrite: bool) -> list[Document]:
     """Those that exist are kept, so that the same command goes on after a kill, or with new recordings."""
     existing = {each.path: None for each in documents if each.path and each.path.exists() and not overwrite}
     remaining = [each for each in documents if each.path not in existing]
-    if existing and not remaining:
-        raise already_exists(next(iter(existing)))
-    if existing:
-        logger.warning("Keeping %s. --overwrite would replace them.", first_few(list(map(str, existing))))
+    _report_kept(list(existing), len(documents))
     for document in remaining:
         check_writable(document.path or Path(), overwrite=overwrite)
     return remaining
+
+
+def _report_kept(kept: Sequence[Path], total: int) -> None:
+    if kept and len(kept) == total:
+        raise already_exists(kept[0])
+    if kept:
+        logger.warning("Keeping %s. --overwrite would replace them.", first_few(list(map(str, kept))))
 
 
 def _document(request: Request, recording: _Recording, path: Path | None) -> Document:
@@ -196,9 +202,15 @@ def _document(request: Request, recording: _Recording, path: Path | None) -> Doc
     return Document(path, clips, lambda heard: None if all(each.error for each in heard) else render(heard))
 
 
-def _check_not_read(output: Path, inputs: Sequence[Path]) -> None:
-    if output.exists() and any(source.exists() and output.samefile(source) for source in inputs):
-        raise UserError(f"{output} is one of the inputs, and is never changed. Write somewhere else.")
+def _check_not_read(outputs: Sequence[Path], inputs: Sequence[Path]) -> None:
+    def identity(path: Path) -> tuple[int, int]:
+        status = path.stat()
+        return status.st_dev, status.st_ino
+
+    read = {identity(source) for source in inputs if source.exists()}
+    for output in outputs:
+        if output.exists() and identity(output) in read:
+            raise UserError(f"{output} is one of the inputs, and is never changed. Write somewhere else.")
 
 
 def _is_eaf(path: Path) -> bool:

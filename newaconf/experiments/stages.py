@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from newaconf.data.manifest import read_manifest
+from newaconf.data.prepared_folder import require_whole
 from newaconf.errors import UserError
 from newaconf.experiments.fingerprints import path_fingerprint
 from newaconf.files import read_json, to_json, write_atomically
@@ -59,6 +60,7 @@ class Stage:
             value = self.inputs.get(name) or (before["path"] and _absolute(before["path"]))
             if value and self._fingerprint(value) != before["fingerprint"]:
                 raise self._stale(f"{value} has changed since stage {self.number}, or is not what it used.")
+        require_whole(self.output)
         manifest = self.output / "train.jsonl"
         if manifest.is_file() and not any(each.clip.path.exists() for each in read_manifest(manifest)):
             raise self._stale(f"The audio of {manifest} is not where it was: one of them has moved.")
@@ -79,7 +81,8 @@ class Stage:
 
 
 def _exists(path: Path) -> bool:
-    return any(path.iterdir()) if path.is_dir() else path.exists()
+    """A folder does not count if all that it holds is hidden, as what a killed write leaves is."""
+    return any(path.glob("[!.]*")) if path.is_dir() else path.exists()
 
 
 def _absolute(value: str) -> str | None:

@@ -26,7 +26,7 @@ def write_arpa(ngrams: NGrams, path: Path, *, overwrite: bool = False) -> None:
                 return
         if not overwrite:
             raise already_exists(path)
-    with replacing(path) as partial, partial.open("wb") as stream:
+    with replacing(path, overwrite=overwrite) as partial, partial.open("wb") as stream:
         stream.writelines(parts())
 
 

@@ -57,8 +57,13 @@ def whisper_files(model: Whisper) -> dict[str, bytes]:
     """The content of the model's folder. The configuration is last: it marks the folder as whole."""
     with tempfile.TemporaryDirectory() as scratch, _quiet():
         # The extractor also gets a file of its own, which is where other tools look for it.
-        for part in (model.network, model.processor, model.processor.feature_extractor):
-            part.save_pretrained(scratch)
+        try:
+            for part in (model.network, model.processor, model.processor.feature_extractor):
+                part.save_pretrained(scratch)
+        except Exception as error:  # safetensors and tokenizers report a full disk with errors of their own.
+            raise UserError(
+                f"Cannot write in {scratch} ({first_line(error)}). Make room, or set TMPDIR elsewhere."
+            ) from None
         paths = sorted(Path(scratch).iterdir(), key=lambda path: (path.name == _CONFIG_FILE, path))
         return {path.name: path.read_bytes() for path in paths}
 

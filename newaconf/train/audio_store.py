@@ -1,7 +1,9 @@
 """Audio that is read in every epoch."""
 
+import logging
 import tempfile
 import threading
+from contextlib import suppress
 from types import TracebackType
 from typing import Self
 
@@ -9,6 +11,8 @@ import numpy as np
 
 from newaconf.audio.read import Clip, Samples, read_audio
 from newaconf.decode.intake import MAX_CLIP_SECONDS
+
+logger = logging.getLogger(__name__)
 
 # Nine hours at 16 kHz.
 _MOST_BYTES = 2 << 30
@@ -37,12 +41,28 @@ class AudioStore:
                 return samples
         samples = read_audio(clip, self.sample_rate, MAX_CLIP_SECONDS)
         with self._lock:
-            if self._end + samples.nbytes <= _MOST_BYTES:
-                self._file.seek(self._end)
-                self._file.write(samples.tobytes())
-                self._spans[clip] = self._end, len(samples)
-                self._end += samples.nbytes
+            if not self._file.closed and self._end + samples.nbytes <= _MOST_BYTES:
+                self._keep(clip, samples)
         return samples
+
+    def _keep(self, clip: Clip, samples: Samples) -> None:
+        try:
+            self._file.seek(self._end)
+            self._file.write(samples.tobytes())
+            self._file.flush()
+        except OSError as error:
+            # All of it goes, since the checkpoints may need room on the same disk.
+            self._spans.clear()
+            with suppress(OSError):
+                self._file.close()
+            logger.warning(
+                "%s: %s. Audio will be decoded in each epoch, which is slower. Set TMPDIR to a larger disk.",
+                tempfile.gettempdir(),
+                error.strerror,
+            )
+        else:
+            self._spans[clip] = self._end, len(samples)
+            self._end += samples.nbytes
 
     def __enter__(self) -> Self:
         return self

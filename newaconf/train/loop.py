@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from itertools import chain
 from statistics import fmean
+from typing import get_args
 
 import torch
 from torch import Tensor
@@ -14,7 +15,8 @@ from torch import Tensor
 from newaconf.audio.augment import Augmenter
 from newaconf.audio.noise import Noise
 from newaconf.errors import UserError
-from newaconf.files import write_atomically
+from newaconf.files import to_json_lines, write_atomically
+from newaconf.model.config import Head
 from newaconf.model.device import describe_device
 from newaconf.model.folder import load_model, save_model
 from newaconf.progress import track
@@ -37,7 +39,7 @@ _DEV_CLIPS_AT_ONCE = 512
 
 
 class Loop:
-    """Steps, scores and saves a model, from wherever its folder says that the run had got to."""
+    """Steps, scores and saves a model."""
 
     def __init__(
         self, learner: Learner, corpus: Corpus, noise: Noise, folder: RunFolder, processes: Processes
@@ -63,10 +65,12 @@ class Loop:
             self._hardware(),
             self.stepper.precision,
         )
-        if folder.last.exists():
-            self.progress, state = folder.load()
-            self.stepper.load_state_dict(state)
-            logger.info("Resuming at step %d.", self.progress.step)
+
+    def resume(self) -> None:
+        self.progress, state = self.folder.load()
+        self.stepper.load_state_dict(state)
+        logger.info("Resuming at step %d.", self.progress.step)
+        self.processes.first(self._write_results)  # A kill may have come between the state and these.
 
     def train_until(self, deadline: float, log: Callable[[Metrics], None]) -> Summary:
         """Train to the end, or to the first step that ends after `deadline` on the monotonic clock."""
@@ -130,9 +134,6 @@ class Loop:
         }
         progress.epochs.append(metrics)
         progress.losses = []
-        if progress.best(self.learner.config.best_by) is metrics:  # Before the state that names it as best.
-            self.learner.prefer(min(dev, key=lambda head: dev[head].cer))
-            self.processes.first(lambda: save_model(self.model, self.folder.best, overwrite=True))
         self._save()
         logger.info(
             "Epoch %d/%d: loss %.2f, dev %s%s",
@@ -167,8 +168,19 @@ class Loop:
 
     def _write_state(self) -> None:
         self.folder.save(self.progress, self.stepper.state_dict())
+        self._write_results()
         if self.saved_at >= self.plotted_at + _SECONDS_BETWEEN_PLOTS:
             self._plot()
+
+    def _write_results(self) -> None:
+        """What follows from the saved state. It is written after that, so a resumed run can make it up."""
+        progress = self.progress
+        best = progress.best(self.learner.config.best_by)
+        if best and best["step"] == progress.step:
+            if heads := [head for head in get_args(Head) if f"dev_{head}_cer" in best]:
+                self.learner.prefer(min(heads, key=lambda head: best[f"dev_{head}_cer"]))
+            save_model(self.model, self.folder.best, overwrite=True)
+        write_atomically(self.folder.metrics, to_json_lines(progress.epochs))
 
     def _plot(self) -> None:
         write_atomically(self.folder.curves, plot_curves(self.progress.epochs))

@@ -5,11 +5,11 @@ import logging
 import math
 import os
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,7 +19,6 @@ from newaconf.data.inputs import gather_utterances
 from newaconf.data.manifest import Utterance, fingerprint, read_manifest, read_transcribed
 from newaconf.errors import UserError
 from newaconf.files import to_json_lines, write_atomically
-from newaconf.model.folder import CONFIG_FILE
 from newaconf.model.network import Model
 from newaconf.model.whisper import Whisper
 from newaconf.port.source import open_any_model
@@ -28,8 +27,9 @@ from newaconf.train.audio_store import AudioStore
 from newaconf.train.config import TrainConfig, load_config
 from newaconf.train.curves import Dashboard, check_installed, dashboard
 from newaconf.train.examples import Corpus, load_corpus
+from newaconf.train.learner import Learner
 from newaconf.train.loop import Loop
-from newaconf.train.processes import joined
+from newaconf.train.processes import Processes, joined
 from newaconf.train.run_folder import RunFolder, Settings, Summary
 from newaconf.train.start import starting_learner
 
@@ -38,6 +38,12 @@ logger = logging.getLogger(__name__)
 Location = str | os.PathLike[str]
 
 _MAX_SKIPPED_CLIPS_SHOWN = 20
+
+
+class _Clips(NamedTuple):
+    train: list[Utterance]
+    dev: list[Utterance]
+    noises: list[Utterance]
 
 
 def train(
@@ -65,91 +71,95 @@ def train(
     with ExitStack() as stack:
         processes = stack.enter_context(joined(device))
         check_installed(log_to)
-        if init is not None and Path(init).resolve() in (folder.model.resolve(), folder.best.resolve()):
-            raise UserError(
-                f"Training in {out} would replace {init}, which it starts from. Use another folder."
-            )
-        train_set, dev_set = (
-            _read_training(train_manifest),
-            read_transcribed(Path(dev_manifest), "score against"),
-        )
-        noises = [] if noise is None else gather_utterances([Path(noise)], Path())
+        _check_not_replaced(init, folder)
+        clips = _read_clips(train_manifest, dev_manifest, noise)
         pretrained = None if init is None else open_any_model(init, language=language)
-        inputs = _identify(train_set, dev_set, noises, pretrained) | {"number of processes": processes.count}
-
-        defaults = load_config(fine_tuning=init is not None, whisper=isinstance(pretrained, Whisper))
-        wanted = Settings(config or defaults, defaults)
-        chosen = folder.settings_to_resume(wanted, inputs)
-        start = partial(
-            starting_learner,
-            [utterance.text for utterance in train_set],
-            pretrained=pretrained,
-            tokenizer_path=None if tokenizer is None else Path(tokenizer),
-        )
-        learner = start(chosen.config)
-        inputs["tokenizer"] = _tokenizer_hash(learner.model)
-        if chosen != folder.settings_to_resume(wanted, inputs):  # With another tokenizer it is a new run.
-            chosen, learner = wanted, start(wanted.config)
-            inputs["tokenizer"] = _tokenizer_hash(learner.model)
-        if chosen.config != wanted.config:
-            logger.info("This run keeps the defaults of the release that it began with.")
+        learner, chosen, inputs = _starting_point(folder, clips, config, pretrained, tokenizer, processes)
+        del pretrained
         require(
-            chosen.config.augmentation.adds_noise or not noises,
+            chosen.config.augmentation.adds_noise or not clips.noises,
             f"No setting would add the noise of {noise}. Set augmentation.static, .dynamic or .noisy_share.",
         )
-        del pretrained, start
 
         processes.first(lambda: stack.enter_context(folder.locked()))
-        resuming = folder.holds_this_run(chosen, inputs, overwrite=overwrite)
-        summary = folder.read_summary() if resuming else None
-        if summary and summary.finished and (folder.model / CONFIG_FILE).is_file():
+        is_begun = folder.holds_this_run(chosen, inputs, overwrite=overwrite)
+        if is_begun and (summary := folder.finished_summary()):
             logger.info("This run has already finished. Its model is %s.", folder.model)
             return summary
-        resuming = resuming and folder.can_resume(overwrite=overwrite)
+        resuming = is_begun and folder.can_resume(overwrite=overwrite)
 
         logger.info("Starting from %s.", "scratch" if init is None else init)
         audio = stack.enter_context(AudioStore(learner.model.sample_rate))
-        added_noise = Noise([each.clip for each in noises], audio.sample_rate)
-        corpus = load_corpus(train_set, dev_set, learner, audio)
-        _report_skipped(corpus)
-        require(bool(corpus.train), "No training clip can be trained on, for the reasons above.")
-        require(bool(corpus.dev), f"No clip of {dev_manifest} can be read.")
-        require(len(corpus.train) >= processes.count, "There are more processes than clips. Lower --nproc.")
-        del train_set
+        added_noise = Noise([each.clip for each in clips.noises], audio.sample_rate)
+        corpus = load_corpus(clips.train, clips.dev, learner, audio)
+        del clips
+        _check_usable(corpus, dev_manifest, processes)
 
         processes.gather(None)  # All have looked at the folder before the first changes it.
-        if not resuming:
-            processes.first(lambda: folder.begin(chosen, inputs))
-        processes.first(lambda: write_atomically(folder.skipped, to_json_lines(corpus.skipped)))
+        if resuming:
+            processes.first(lambda: write_atomically(folder.skipped, to_json_lines(corpus.skipped)))
+        else:
+            processes.first(lambda: folder.begin(chosen, inputs, corpus.skipped))
         log = stack.enter_context(
             dashboard(log_to if processes.rank == 0 else None, folder.path, settings.as_dict(chosen.config))
         )
-        try:
-            return Loop(learner.to(processes.device), corpus, added_noise, folder, processes).train_until(
-                deadline, log
-            )
-        except torch.OutOfMemoryError:
-            raise UserError(
-                "The GPU is out of memory. Lower batch_seconds, and raise accumulate to match. "
-                f"{folder.how_to_change_settings}"
-            ) from None
+        with _explaining_lack_of_memory(folder):
+            loop = Loop(learner.to(processes.device), corpus, added_noise, folder, processes)
+            if resuming:
+                loop.resume()
+            return loop.train_until(deadline, log)
 
 
-def _read_training(manifests: Location | Sequence[Location]) -> list[Utterance]:
+def _check_not_replaced(init: Location | None, folder: RunFolder) -> None:
+    require(
+        init is None or Path(init).resolve() not in (folder.model.resolve(), folder.best.resolve()),
+        f"Training in {folder.path} would replace {init}, which it starts from. Use another folder.",
+    )
+
+
+def _read_clips(train: Location | Sequence[Location], dev: Location, noise: Location | None) -> _Clips:
     """Manifests after the first may be empty, as one of pseudo-labels is when none was good enough."""
-    first, *more = map(Path, [manifests] if isinstance(manifests, str | os.PathLike) else manifests)
-    return read_transcribed(first, "learn from") + [each for path in more for each in read_manifest(path)]
+    first, *more = map(Path, [train] if isinstance(train, str | os.PathLike) else train)
+    return _Clips(
+        read_transcribed(first, "learn from") + [each for path in more for each in read_manifest(path)],
+        read_transcribed(Path(dev), "score against"),
+        [] if noise is None else gather_utterances([Path(noise)], Path()),
+    )
 
 
-def _identify(
-    train: list[Utterance], dev: list[Utterance], noises: list[Utterance], pretrained: Model | Whisper | None
-) -> dict[str, Any]:
-    return {
-        "training clips": fingerprint(train),
-        "dev clips": fingerprint(dev),
-        "noise": fingerprint(noises) if noises else None,
+def _starting_point(
+    folder: RunFolder,
+    clips: _Clips,
+    config: TrainConfig | None,
+    pretrained: Model | Whisper | None,
+    tokenizer: Location | None,
+    processes: Processes,
+) -> tuple[Learner, Settings, dict[str, Any]]:
+    """The model before its first step, and the settings and inputs by which the folder knows its run."""
+    inputs: dict[str, Any] = {
+        "training clips": fingerprint(clips.train),
+        "dev clips": fingerprint(clips.dev),
+        "noise": fingerprint(clips.noises) if clips.noises else None,
         "pretrained model": pretrained and pretrained.fingerprint(),
+        "number of processes": processes.count,
     }
+    start = partial(
+        starting_learner,
+        [utterance.text for utterance in clips.train],
+        pretrained=pretrained,
+        tokenizer_path=None if tokenizer is None else Path(tokenizer),
+    )
+    defaults = load_config(fine_tuning=pretrained is not None, whisper=isinstance(pretrained, Whisper))
+    wanted = Settings(config or defaults, defaults)
+    chosen = folder.settings_to_resume(wanted, inputs)
+    learner = start(chosen.config)
+    inputs["tokenizer"] = _tokenizer_hash(learner.model)
+    if chosen != folder.settings_to_resume(wanted, inputs):  # With another tokenizer it is a new run.
+        chosen, learner = wanted, start(wanted.config)
+        inputs["tokenizer"] = _tokenizer_hash(learner.model)
+    if chosen.config != wanted.config:
+        logger.info("This run keeps the defaults of the release that it began with.")
+    return learner, chosen, inputs
 
 
 def _tokenizer_hash(model: Model | Whisper) -> str | None:
@@ -160,10 +170,24 @@ def _tokenizer_hash(model: Model | Whisper) -> str | None:
     )
 
 
-def _report_skipped(corpus: Corpus) -> None:
+def _check_usable(corpus: Corpus, dev_manifest: Location, processes: Processes) -> None:
     for row in corpus.skipped[:_MAX_SKIPPED_CLIPS_SHOWN]:
         logger.warning("%s", row["error"])
     if corpus.skipped:
         logger.warning(
             "%d clips cannot be used; unused.jsonl in the run's folder lists them.", len(corpus.skipped)
         )
+    require(bool(corpus.train), "No training clip can be trained on, for the reasons above.")
+    require(bool(corpus.dev), f"No clip of {dev_manifest} can be read.")
+    require(len(corpus.train) >= processes.count, "There are more processes than clips. Lower --nproc.")
+
+
+@contextmanager
+def _explaining_lack_of_memory(folder: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise UserError(
+            "The GPU is out of memory. Lower batch_seconds, and raise accumulate to match. "
+            f"{folder.how_to_change_settings}"
+        ) from None

@@ -1,8 +1,8 @@
 """The folder of a training run: what it was begun with, how far it is, and its models."""
 
 import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field, is_dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -85,6 +85,7 @@ class RunFolder:
         self.skipped = path / "unused.jsonl"
         self._identity = path / "run.json"
         self._summary = path / "summary.json"
+        self._first_files: dict[Path, str] = {}  # Of a new run that has not yet taken the folder over.
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -114,7 +115,7 @@ class RunFolder:
             )
         else:
             found = "a model or checkpoints of unknown origin"
-        if not overwrite and any(path.exists() for path in (self.last, self.best, self.model)):
+        if not overwrite and self._holds_work():
             raise UserError(f"{self.path} holds {found}. To train anew, use another folder or --overwrite.")
         return False
 
@@ -131,26 +132,27 @@ class RunFolder:
     def how_to_change_settings(self) -> str:
         return (
             f"To keep what has been learnt, train in a new folder from {self.best}."
-            if self.best.exists()
+            if self.best.exists() and not self._first_files
             else ""
         )
 
-    def begin(self, chosen: Settings, inputs: Mapping[str, Any]) -> None:
-        """Clear an earlier run away. Files that a run does not write are left alone."""
-        for path in (self._identity, self._summary, self.last, self.metrics, self.curves):
-            path.unlink(missing_ok=True)
-        for name in (CONFIG_FILE, WEIGHTS_FILE, TOKENIZER_FILE, *(path.name for path in self.best.glob("*"))):
-            (self.model / name).unlink(missing_ok=True)
-        with suppress(OSError):
-            self.model.rmdir()
-        shutil.rmtree(self.best, ignore_errors=True)
+    def begin(
+        self, chosen: Settings, inputs: Mapping[str, Any], skipped: Sequence[Mapping[str, Any]]
+    ) -> None:
+        """Start a new run. An earlier one stays whole until this one has saved something."""
         identity = {"settings": asdict(chosen.config), "defaults": asdict(chosen.defaults), "inputs": inputs}
-        write_atomically(self._identity, to_json({"format_version": FORMAT_VERSION, **identity}))
+        self._first_files = {
+            self._identity: to_json({"format_version": FORMAT_VERSION, **identity}),
+            self.skipped: to_json_lines(skipped),
+        }
+        if not self._holds_work():
+            self._take_over()
 
     def save(self, progress: Progress, state: Mapping[str, Any]) -> None:
-        with replacing(self.last) as partial, partial.open("wb") as stream:
-            torch.save({"progress": asdict(progress), **state}, stream)
-        write_atomically(self.metrics, to_json_lines(progress.epochs))
+        with replacing(self.last) as partial:
+            _save_tensors({"progress": asdict(progress), **state}, partial)
+            if self._first_files:
+                self._take_over()
 
     def load(self) -> tuple[Progress, dict[str, Any]]:
         try:
@@ -168,8 +170,33 @@ class RunFolder:
             else None
         )
 
+    def finished_summary(self) -> Summary | None:
+        summary = self.read_summary()
+        return summary if summary and summary.finished and (self.model / CONFIG_FILE).is_file() else None
+
     def write_summary(self, summary: Summary) -> None:
         write_atomically(self._summary, to_json(asdict(summary)))
+
+    def _holds_work(self) -> bool:
+        return any(path.exists() for path in (self.last, self.best, self.model))
+
+    def _take_over(self) -> None:
+        with ExitStack() as stack:
+            for path, content in self._first_files.items():
+                partial = stack.enter_context(replacing(path))
+                partial.write_bytes(content.encode(errors="surrogateescape"))
+            self._clear()
+        self._first_files = {}
+
+    def _clear(self) -> None:
+        """Remove an earlier run. Files that a run does not write are left alone."""
+        for path in (self._identity, self._summary, self.last, self.metrics, self.curves):
+            path.unlink(missing_ok=True)
+        for name in (CONFIG_FILE, WEIGHTS_FILE, TOKENIZER_FILE, *(path.name for path in self.best.glob("*"))):
+            (self.model / name).unlink(missing_ok=True)
+        with suppress(OSError):
+            self.model.rmdir()
+        shutil.rmtree(self.best, ignore_errors=True)
 
     def _read_identity(self) -> tuple[Settings, dict[str, Any]]:
         stored = read_json(self._identity)
@@ -191,6 +218,17 @@ class RunFolder:
             if before[name] != now[name]
             and (before[name], now[name]) != (old_default[name], new_default[name])
         ] + [name for name, value in inputs.items() if inputs_before.get(name) != value]
+
+
+def _save_tensors(state: Mapping[str, Any], path: Path) -> None:
+    with path.open("wb") as stream:
+        try:
+            torch.save(state, stream)
+        except RuntimeError as error:
+            # torch tries to close its archive after a failed write, and reports only that it could not.
+            if isinstance(error.__context__, OSError | KeyboardInterrupt):
+                raise error.__context__ from None
+            raise
 
 
 def _flatten(section: Any, prefix: str = "") -> dict[str, Any]:
