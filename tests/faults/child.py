@@ -3,11 +3,13 @@
 The processes are forked from one that has imported torch and done nothing else, so each starts at once.
 """
 
+import gc
 import multiprocessing
 import os
 import resource
 import signal
 import sys
+import threading
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +19,14 @@ from newaconf.cli import main
 from tests.helpers import ROOT
 
 _PRELOADED = [__name__, "newaconf.train.run", "newaconf.data.prepare", "newaconf.experiments.documents"]
-_PRELOADED += ["torch._dynamo", "torch.profiler._cupti_monitor", "pyarrow.parquet"]
+# What the libraries would import later. One that is missing is passed over.
+_PRELOADED += [
+    "torch._dynamo",
+    "pyarrow.parquet",
+    "pydantic.fields",
+    "pydantic.main",
+    "pydantic.type_adapter",
+]
 _CHANGES = ("os.mkdir", "os.rename", "os.remove", "os.rmdir", "shutil.rmtree")
 _PATIENCE_SECONDS = 120
 
@@ -74,6 +83,7 @@ class Child:
 
 
 def _run(folder, arguments, fault, moment, line, err):
+    gc.disable()  # A collection would copy every page that is shared with the parent.
     os.chdir(folder)
     os.dup2(err.fileno(), 2)
     signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -87,6 +97,8 @@ def _run(folder, arguments, fault, moment, line, err):
             _strike(fault, name, line)
 
     def watch(event, details):
+        if threading.current_thread() is not threading.main_thread():
+            return
         writes = event == "open" and details[2] & (os.O_WRONLY | os.O_RDWR)
         is_named = (writes or event in _CHANGES) and not isinstance(details[0], int)
         if is_named and (path := Path(os.fsdecode(details[0])).absolute()).is_relative_to(folder):

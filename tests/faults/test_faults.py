@@ -99,7 +99,6 @@ def assert_it_then_finishes(command, folder, overwrite):
 def test_a_kill(command, trials, cli):
     for folder, overwrite, moment in trials(20):
         outcome = command.start(folder, overwrite, "kill", moment).finish()
-        # A file of no bytes has no middle, so the kill comes in the next one, if there is any.
         assert outcome.status == -signal.SIGKILL, outcome.err
         assert_nothing_passes_for_whole(command, folder, cli)
         if command.name == "transcribe" and overwrite:

@@ -21,7 +21,7 @@ from newaconf.model.folder import load_model, save_model
 from newaconf.model.padding import pad
 from newaconf.model.whisper_folder import WHISPER_FILES, whisper_files
 from newaconf.recognizer import Recognizer
-from tests.helpers import RATE, ROOT, noise, read_jsonl, snapshot, write_jsonl
+from tests.helpers import RATE, ROOT, file_size_limit, noise, read_jsonl, snapshot, write_jsonl
 from tests.whispers import PROMPT, tiny_whisper
 
 LIMIT = 18  # Room for 13 bytes and the end of text, or for 14 bytes.
@@ -283,3 +283,10 @@ def test_the_released_whisper_tiny_agrees_with_transformers():
     expected = plain_texts(folder, clips, language="ne", task="transcribe", max_new_tokens=20)
     assert all(expected)
     assert [each.text for each in asr.transcribe(clips, RATE)] == [text.strip("\ufffd ") for text in expected]
+
+
+def test_a_full_temporary_folder_is_one_message(cli, tmp_path):
+    source = tiny_whisper(tmp_path / "whisper")
+    with file_size_limit(100_000):
+        outcome = cli("convert", source, tmp_path / "out")
+    assert (outcome.status, outcome.err.count("\n"), "TMPDIR" in outcome.err) == (1, 1, True)

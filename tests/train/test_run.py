@@ -14,6 +14,7 @@ from tests.helpers import (
     DEVICES,
     RATE,
     ROOT,
+    file_size_limit,
     noise,
     read_jsonl,
     snapshot,
@@ -88,6 +89,7 @@ def test_a_run_killed_before_a_save_resumes_to_the_same_end(train, work, monkeyp
         assert train().status != 0
     assert not (work / "exp/model").exists()
     litter = work / f"exp/checkpoints/.{'0' * 32}.partial"
+    litter.parent.mkdir(exist_ok=True)
     litter.touch()
     train()
     assert not litter.exists()
@@ -153,6 +155,22 @@ def test_a_run_that_diverges_stops_and_leaves_no_model(train, work):
     assert outcome.status == 1
     assert "not finite" in outcome.err
     assert not (work / "exp/model").exists()
+
+
+def test_a_run_that_fails_before_its_first_save_does_not_cost_the_one_it_was_to_overwrite(train, work):
+    train()
+    before = snapshot(work / "exp")
+    outcome = train(
+        "--set",
+        "optimiser.learning_rate=1e30",
+        "--set",
+        "batch_clips=1",
+        "--set",
+        "augmentation.static=true",
+        "--overwrite",
+    )
+    assert ("not finite" in outcome.err, "has been learnt" in outcome.err) == (True, False)
+    assert snapshot(work / "exp") == before
 
 
 def test_a_new_transducer_learns_beside_ctc_and_goes_on_alone(train, cli, work):
@@ -233,6 +251,15 @@ def test_clips_beyond_the_store_are_read_again_and_train_alike(train, work, monk
     train(out="stored")
     monkeypatch.setattr(audio_store, "_MOST_BYTES", 200_000)
     train()
+    assert_same_run(work / "exp", work / "stored")
+
+
+def test_a_store_that_fills_its_disk_is_given_up_and_the_run_ends_alike(train, work):
+    train(out="stored")
+    largest = max(map(len, snapshot(work / "stored").values()))
+    with file_size_limit(largest + 1000):
+        outcome = train()
+    assert (outcome.status, outcome.err.count("Set TMPDIR")) == (0, 1)
     assert_same_run(work / "exp", work / "stored")
 
 

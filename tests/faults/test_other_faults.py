@@ -1,0 +1,43 @@
+"""Faults that only one command can meet."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.faults import commands
+from tests.helpers import snapshot
+
+
+@pytest.mark.parametrize(("output", "corrected", "status"), [("out/", "out/a.txt", 0), ("a.txt", "a.txt", 1)])
+def test_a_transcript_saved_while_its_own_was_being_written_is_kept(
+    cli, tmp_path, monkeypatch, output, corrected, status
+):
+    monkeypatch.chdir(tmp_path)
+    arguments, _ = commands.transcribe(tmp_path, None)
+    arguments[arguments.index("out/")] = output
+
+    def save_meanwhile(_):
+        if not (tmp_path / corrected).exists():
+            (tmp_path / corrected).write_text("corrected")
+
+    monkeypatch.setattr(os, "fsync", save_meanwhile)
+    outcome = cli(*arguments)
+    assert (outcome.status, (tmp_path / corrected).read_text()) == (status, "corrected")
+    assert corrected in outcome.err
+    assert status or len(snapshot(tmp_path / "out")) == 3
+
+
+def test_results_redirected_to_a_full_disk_are_one_message(tmp_path):
+    (tmp_path / "a.txt").write_text("क ख", "utf-8")
+    limit = "from resource import *; from newaconf.cli import main; setrlimit(RLIMIT_FSIZE, (8, 8)); main()"
+    with (tmp_path / "stats.md").open("wb") as out:
+        done = subprocess.run(
+            [sys.executable, "-Bc", limit, "stats", tmp_path / "a.txt"],
+            stdout=out,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1)
+    assert done.stderr.startswith("error: Standard output")
