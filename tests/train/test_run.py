@@ -293,7 +293,7 @@ def test_a_clip_that_a_higher_speed_would_leave_too_short_is_used_as_it_is(train
         (["--set", "freeze.encoder=true"], "Give --init"),
         (["--set", "freeze.except_top_layers=1"], "Nothing is frozen"),
         (["--set", "whisper_seconds=5"], "needs a Whisper"),
-        (["--noise", "data", "--set", "augmentation.noisy_share=0"], "No setting would add the noise"),
+        (["--noise", "data", "--set", "augmentation.room_share=0"], "No setting would add the noise"),
         (["--noise", "gone", "--set", "augmentation.static=true"], "gone: No such file"),
     ],
 )
