@@ -4,6 +4,7 @@ To seek in an MP3, FFmpeg reads it from the start, and to open an M4A it reads a
 each clip of a long recording, either would take quadratic time. So the last few such files stay open.
 """
 
+import math
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -16,7 +17,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 # FFmpeg also reads playlists, which would let a file make it open other files and URLs.
-_FORMATS = "aac,amr,asf,avi,matroska,mov,mp3,mpeg,mpegts,ogg,wav"
+_FORMATS = "aac,amr,asf,avi,caf,flac,matroska,mov,mp3,mpeg,mpegts,ogg,wav"
+_STATE_THEIR_LENGTH = ("flac", "matroska", "mov")
+_TAGS = (b"ID3", b"TAG")  # They lie between MP3 files that were joined.
+_SLACK_SECONDS = 0.25
 _SECONDS_BEFORE_SEEK = 1.0  # A lossy decoder needs the frames before the one that is wanted.
 _FIRST_SEEK_SECONDS = 2.0  # A seek to the very start would misplace the delay that the encoder added.
 _CODECS_KEPT_OPEN = ("aac", "mp3")
@@ -26,35 +30,37 @@ _FILES_KEPT_OPEN = 8
 class _Container:
     """An open file and its first audio track. `closing` closes both."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, ignore_length: bool) -> None:
+        options = {"format_whitelist": _FORMATS} | ({"ignore_length": "1"} if ignore_length else {})
         with ExitStack() as stack:
             stream = stack.enter_context(path.open("rb", buffering=0))
             try:
                 self._file = stack.enter_context(
-                    av.open(stream, "r", options={"format_whitelist": _FORMATS}, metadata_errors="ignore")
+                    av.open(stream, "r", options=options, metadata_errors="ignore")
                 )
                 self._track = self._file.streams.audio[0]
                 self.rate: int = self._track.rate
             except (av.FFmpegError, OSError, IndexError, AttributeError):
-                raise ValueError("not an audio file, or a damaged one") from None
+                raise ValueError("not an audio file, or a damaged one, or one that was cut off") from None
+            self._tick = float(self._track.time_base or 1 / (self.rate or 1))
+            self._origin = self._track.start_time or 0
+            self._seconds, self._is_length_stated = self._length(os.fstat(stream.fileno()).st_size)
             self.is_reusable = self._track.codec.canonical_name in _CODECS_KEPT_OPEN
             self.closing = stack.pop_all()
 
     def blocks(self, offset: float, start: int, stop: float) -> Iterator[NDArray[np.float32]]:
-        """Samples `start` to `stop`, of which the first is `offset` seconds in, as [time, channels]."""
-        to_float = av.AudioResampler(format="fltp", rate=self.rate)
-        tick, origin = float(self._track.time_base or 1 / self.rate), self._track.start_time or 0
+        """Samples `start` to `stop`, of which the first is `offset` seconds in, as [time, channels].
+
+        `EOFError` follows the last block of a file that is cut off.
+        """
+        to_float = av.AudioResampler(format="flt", rate=self.rate)
         position = None if offset > _FIRST_SEEK_SECONDS else 0
         try:
-            if position is None:
-                frames = self._frames_from(origin + int((offset - _SECONDS_BEFORE_SEEK) / tick))
-            else:
-                frames = self._file.decode(self._track)
-            for frame in frames:
+            for frame in self._frames(offset):
                 if position is None:
-                    position = round(((frame.pts or 0) - origin) * tick * self.rate)
+                    position = round(self._seconds_at(frame) * self.rate)
                 for converted in to_float.resample(frame):
-                    block = converted.to_ndarray().T.astype(np.float32)
+                    block = converted.to_ndarray().reshape(-1, len(converted.layout.channels))
                     block_start, position = position, position + len(block)
                     if position > start:
                         yield block[max(start - block_start, 0) : int(min(stop, position)) - block_start]
@@ -63,15 +69,58 @@ class _Container:
         except av.FFmpegError as error:
             raise ValueError(f"the audio is damaged ({error.strerror})") from None
 
-    def _frames_from(self, timestamp: int) -> Iterator[av.AudioFrame]:
-        self._file.seek(timestamp, stream=self._track)
-        if not self.is_reusable:
-            return self._file.decode(self._track)
-        # A new decoder: AAC's draws random numbers, so a used one would make a clip depend on the last.
-        decoder: Any = av.CodecContext.create(self._track.codec_context.name, "r")
-        for setting in ("extradata", "sample_rate", "layout"):
-            setattr(decoder, setting, getattr(self._track.codec_context, setting))
-        return (frame for packet in self._file.demux(self._track) for frame in decoder.decode(packet))
+    def _frames(self, offset: float) -> Iterator[av.AudioFrame]:
+        """The frames from a little before `offset`. Damage fails if it leaves a gap after that."""
+        is_flac = self._track.codec.canonical_name == "flac"
+        end, is_broken = offset, False
+        for frame in self._decode(offset - _SECONDS_BEFORE_SEEK if offset > _FIRST_SEEK_SECONDS else 0):
+            if frame is None:
+                is_broken = True
+                continue
+            begin = self._seconds_at(frame)
+            if (is_broken or is_flac) and begin > end + 0.002:  # FLAC's parser skips damage without a word.
+                raise ValueError(f"the audio is damaged near {begin:.1f} s; save it again with an editor")
+            end, is_broken = max(begin + frame.samples / frame.rate, offset), False
+            yield frame
+        is_short = end < self._seconds - _SLACK_SECONDS
+        may_be_a_tag = self._file.format.name == "mp3" and not is_short
+        if (is_short and self._is_length_stated) or (is_broken and not may_be_a_tag):
+            raise EOFError
+
+    def _seconds_at(self, frame: av.AudioFrame) -> float:
+        return ((frame.pts or 0) - self._origin) * self._tick
+
+    def _length(self, size: int) -> tuple[float, bool]:
+        """The seconds of sound in a file of `size` bytes, and whether the file itself says so."""
+        seconds = (self._track.duration or 0) * self._tick
+        if not seconds and len(self._file.streams) == 1:  # A picture may go on after its sound.
+            seconds = (self._file.duration or 0) / av.time_base
+        if not seconds:
+            return math.inf, False
+        # Where it is not told, FFmpeg divides the size by the bit rate. What would not fit is no such guess.
+        is_too_long_to_fit = seconds * (self._track.bit_rate or 0) / 8 > 1.05 * size
+        is_stated = is_too_long_to_fit or self._file.format.name.startswith(_STATE_THEIR_LENGTH)
+        return seconds - max(self._origin * self._tick, 0), is_stated
+
+    def _decode(self, seconds: float) -> Iterator[av.AudioFrame | None]:
+        """None stands for a packet that cannot be read or decoded."""
+        decoder: Any = self._track.codec_context
+        if seconds and self.is_reusable:
+            # A new decoder: AAC's draws random numbers, so a used one would make a clip depend on the last.
+            decoder = av.CodecContext.create(decoder.name, "r")
+            for setting in ("extradata", "sample_rate", "layout"):
+                setattr(decoder, setting, getattr(self._track.codec_context, setting))
+        try:
+            if seconds:
+                self._file.seek(self._origin + int(seconds / self._tick), stream=self._track)
+            for packet in self._file.demux(self._track):
+                try:
+                    yield from decoder.decode(packet)
+                except av.FFmpegError:
+                    if not bytes(packet).startswith(_TAGS):
+                        yield None
+        except av.FFmpegError:
+            yield None
 
 
 _idle: dict[tuple[object, ...], _Container] = {}
@@ -79,15 +128,18 @@ _lock = Lock()
 
 
 @contextmanager
-def open_container(path: Path, offset: float) -> Iterator[_Container]:
-    """The file, for the caller alone to read once from `offset`. A bad one raises `ValueError`."""
+def open_container(path: Path, offset: float, *, ignore_length: bool = False) -> Iterator[_Container]:
+    """The file, for the caller alone to read once from `offset`. A bad one raises `ValueError`.
+
+    With `ignore_length`, a WAV file is read to its end, whatever its header says.
+    """
     seeks = offset > _FIRST_SEEK_SECONDS
     status = path.stat()
     # A file that has changed is opened again, and a forked process must not share its parent's position.
     key = (path, status.st_ino, status.st_size, status.st_mtime_ns, os.getpid())
     with _lock:
         idle = _idle.pop(key, None) if seeks else None
-    container = idle or _Container(path)
+    container = idle or _Container(path, ignore_length)
     with ExitStack() as stack:
         stack.push(container.closing)
         yield container

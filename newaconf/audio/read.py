@@ -1,9 +1,11 @@
 """Any ordinary audio file, or array, as mono float32 samples at the rate that a model wants."""
 
+import logging
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -12,7 +14,11 @@ import soundfile
 import soxr
 from numpy.typing import ArrayLike, NDArray
 
+from newaconf.audio.channels import downmix
+from newaconf.audio.wav_header import length_fault
 from newaconf.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 Samples = NDArray[np.float32]
 
@@ -24,7 +30,9 @@ LOWEST_RATE, HIGHEST_RATE = 4_000, 768_000
 
 _MAX_CHANNELS = 64
 _LOUDEST = 2.0**32  # Integers that were stored unscaled still work. Far beyond them, powers overflow.
-_BLOCK_FRAMES = 1 << 18
+_BLOCK_VALUES = 1 << 18  # Of all channels together.
+# Read in blocks, libsndfile's MP3 goes silent for a moment after each one. In its GSM it cannot seek.
+_LEFT_TO_FFMPEG = ("MPEG_LAYER_III", "GSM610")
 
 
 class AudioError(UserError):
@@ -39,7 +47,7 @@ class TooLong(AudioError):
 class Clip:
     """A file, or the `duration` seconds of it that begin at `offset`.
 
-    `channel` counts from 1. Without one, the channels are averaged.
+    `channel` counts from 1. Without one, the channels are averaged, as `downmix` does it.
     """
 
     path: Path
@@ -51,9 +59,15 @@ class Clip:
         return f"{self.path} at {self.offset:g} s" if self.offset else str(self.path)
 
 
-def read_audio(clip: Clip, sample_rate: int, max_seconds: float = math.inf) -> Samples:
-    """The clip's samples, [time]. Reading stops with an error as soon as it passes `max_seconds`."""
-    with _decoding(clip) as (rate, blocks):
+def read_audio(
+    clip: Clip, sample_rate: int, max_seconds: float = math.inf, *, whole: bool = False
+) -> Samples:
+    """The clip's samples, [time]. Reading stops with an error as soon as it passes `max_seconds`.
+
+    A file that is cut off gives what it holds, with a warning. With `whole` it fails, unless the clip has
+    its own duration: use that where a transcript may have words that the file has lost.
+    """
+    with _decoding(clip, whole) as (rate, blocks):
         mono, frames = [np.zeros(0, np.float32)], 0
         for block in blocks:
             mono.append(block)
@@ -71,9 +85,9 @@ def stream_audio(clip: Clip, sample_rate: int) -> Iterator[Samples]:
         yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
 
 
-def measure_seconds(clip: Clip) -> float:
+def measure_seconds(clip: Clip, *, whole: bool = False) -> float:
     """The length of the clip, found by decoding it, so that what `read_audio` refuses is refused here."""
-    with _decoding(clip) as (rate, blocks):
+    with _decoding(clip, whole) as (rate, blocks):
         return sum(map(len, _checked(blocks))) / rate
 
 
@@ -92,7 +106,7 @@ def to_samples(array: ArrayLike, rate: int, sample_rate: int, max_seconds: float
     elif values.dtype.kind == "i":
         samples /= 2.0 ** (8 * values.itemsize - 1)
     if samples.ndim == 2:
-        samples = samples.mean(axis=int(np.argmin(samples.shape)))
+        samples = downmix(samples.T if len(samples) <= samples.shape[1] else samples)
     _check_finite(samples)
     return samples if rate == sample_rate else soxr.resample(samples, rate, sample_rate)
 
@@ -126,48 +140,42 @@ def _checked(blocks: Iterator[Samples]) -> Iterator[Samples]:
 
 
 @contextmanager
-def _decoding(clip: Clip) -> Iterator[tuple[int, Iterator[Samples]]]:
+def _decoding(clip: Clip, whole: bool = False) -> Iterator[tuple[int, Iterator[Samples]]]:
     """The file's rate, and the clip as blocks of [time]. Every failure names the clip."""
     try:
-        with clip.path.open("rb") as stream, _open_sound(stream) as sound:
-            if sound is None:
-                from newaconf.audio.container import open_container  # FFmpeg is slow to load.
-
-                with open_container(clip.path, clip.offset) as container:
-                    _check_rate(container.rate)
-                    blocks = container.blocks(clip.offset, *_frame_range(clip, container.rate))
-                    yield container.rate, _mono(blocks, clip.channel)
-            else:
-                _check_rate(sound.samplerate)
-                yield sound.samplerate, _mono(_sound_blocks(sound, clip), clip.channel)
+        with ExitStack() as stack:
+            rate, blocks = _open(clip, stack)
+            _check_rate(rate)
+            yield rate, _mono(_until_cut(blocks, clip, whole), clip.channel)
     except (OSError, ValueError, soundfile.LibsndfileError) as error:
         kind = TooLong if isinstance(error, TooLong) else AudioError
         raise kind(f"{clip}: {getattr(error, 'strerror', None) or error}") from None
 
 
-def _mono(blocks: Iterator[Samples], channel: int | None) -> Iterator[Samples]:
-    """Blocks of [time, channels] as [time]."""
-    for block in blocks:
-        count = block.shape[1]
-        if channel is not None and not 1 <= channel <= count:
-            raise AudioError(f"there is no channel {channel}: it has {count}, and the first is 1")
-        # A product, because numpy's mean over so short an axis takes longer than decoding does.
-        yield (
-            block @ np.full(count, 1 / count, np.float32) if channel is None else block[:, channel - 1].copy()
-        )
+def _open(clip: Clip, stack: ExitStack) -> tuple[int, Iterator[Samples]]:
+    """The rate, and blocks of [time, channels]. `EOFError` follows the last of a file that is cut off."""
+    stream = stack.enter_context(clip.path.open("rb", buffering=0))
+    fault = length_fault(stream)
+    if fault == "more audio":
+        _warn_once(f"{clip.path}: it is longer than its header says, and is read to its end")
+    elif (sound := _open_sound(stream, stack)) is not None:
+        return sound.samplerate, _sound_blocks(sound, clip, is_cut_off=fault == "less audio")
+
+    from newaconf.audio.container import open_container  # FFmpeg is slow to load.
+
+    container = stack.enter_context(
+        open_container(clip.path, clip.offset, ignore_length=fault == "more audio")
+    )
+    return container.rate, container.blocks(clip.offset, *_frame_range(clip, container.rate))
 
 
-@contextmanager
-def _open_sound(stream: BinaryIO) -> Iterator[Any]:
+def _open_sound(stream: BinaryIO, stack: ExitStack) -> Any:
     """The file as libsndfile reads it, or None if it is one for FFmpeg."""
     try:
-        sound = soundfile.SoundFile(stream.fileno(), closefd=False)
+        sound = stack.enter_context(soundfile.SoundFile(stream.fileno(), closefd=False))
     except soundfile.LibsndfileError:
-        yield None
-        return
-    with sound:
-        # Read in blocks, libsndfile's MP3 goes silent for a moment after each one.
-        yield None if sound.format == "MP3" else sound
+        return None
+    return None if sound.format == "MP3" or sound.subtype in _LEFT_TO_FFMPEG else sound
 
 
 def _frame_range(clip: Clip, rate: int) -> tuple[int, float]:
@@ -175,12 +183,64 @@ def _frame_range(clip: Clip, rate: int) -> tuple[int, float]:
     return start, math.inf if clip.duration is None else start + round(clip.duration * rate)
 
 
-def _sound_blocks(sound: Any, clip: Clip) -> Iterator[Samples]:
+def _sound_blocks(sound: Any, clip: Clip, is_cut_off: bool) -> Iterator[Samples]:
     position, stop = _frame_range(clip, sound.samplerate)
-    if position:
-        if position >= sound.frames:
-            raise AudioError("the offset is past the end of the recording")
-        sound.seek(position)
-    while len(block := sound.read(int(min(_BLOCK_FRAMES, stop - position)), "float32", always_2d=True)):
-        position += len(block)
-        yield block
+    if position and position >= sound.frames:
+        raise AudioError("the offset is past the end of the recording")
+    size = _BLOCK_VALUES // sound.channels
+    try:
+        if position:
+            sound.seek(position)
+        while len(block := sound.read(int(min(size, stop - position)), "float32", always_2d=True)):
+            position += len(block)
+            yield block
+    except soundfile.LibsndfileError:
+        if sound.format != "FLAC":
+            raise
+        # libsndfile gives up on the last block of a FLAC that is cut off, or that does not state its length.
+        from newaconf.audio.container import open_container
+
+        offset = position / sound.samplerate
+        with open_container(clip.path, offset) as container:
+            yield from container.blocks(offset, position, stop)
+    if is_cut_off and position < stop:
+        raise EOFError
+
+
+def _until_cut(blocks: Iterator[Samples], clip: Clip, whole: bool) -> Iterator[Samples]:
+    try:
+        yield from blocks
+    except EOFError:
+        if whole and clip.duration is None:
+            raise AudioError(
+                "the file is cut off; copy it again, or if no speech is lost, save it with an audio editor"
+            ) from None
+        _warn_once(f"{clip.path}: the file is cut off, and is read as far as it goes")
+
+
+@cache  # A long recording is read twice, or once for each of its clips.
+def _warn_once(message: str) -> None:
+    logger.warning("%s", message)
+
+
+def _mono(blocks: Iterator[Samples], channel: int | None) -> Iterator[Samples]:
+    """Blocks of [time, channels] as [time]."""
+    for block in _gathered(blocks):
+        count = block.shape[1]
+        if channel is not None and not 1 <= channel <= count:
+            raise AudioError(f"there is no channel {channel}: it has {count}, and the first is 1")
+        yield downmix(block) if channel is None else block[:, channel - 1].copy()
+
+
+def _gathered(blocks: Iterator[Samples]) -> Iterator[Samples]:
+    """FFmpeg's blocks are too short to tell how the channels relate."""
+    held: list[Samples] = []
+    values = 0
+    for block in blocks:
+        held.append(block)
+        values += block.size
+        if 2 * values >= _BLOCK_VALUES:
+            yield np.concatenate(held)
+            held, values = [], 0
+    if held:
+        yield np.concatenate(held)

@@ -35,7 +35,7 @@ class AudioStore:
                 self._file.seek(start)
                 self._file.readinto(samples.data)
                 return samples
-        samples = read_audio(clip, self.sample_rate, MAX_CLIP_SECONDS)
+        samples = read_audio(clip, self.sample_rate, MAX_CLIP_SECONDS, whole=True)
         with self._lock:
             if self._end + samples.nbytes <= _MOST_BYTES:
                 self._file.seek(self._end)

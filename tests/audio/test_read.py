@@ -4,28 +4,31 @@ import pytest
 import soundfile
 
 from newaconf.audio.read import AudioError, Clip, measure_seconds, read_audio, stream_audio, to_samples
+from tests.audio.sounds import encode, sine
 from tests.helpers import RATE, noise
 
 
-def sine(rate, seconds=1.0, hz=440):
-    return (0.5 * np.sin(2 * np.pi * hz * np.arange(round(rate * seconds)) / rate)).astype(np.float32)
-
-
 def write_m4a(path, samples, rate):
-    with av.open(path, "w") as container:
-        stream = container.add_stream("aac", rate=rate, layout="stereo")
-        frame = av.AudioFrame.from_ndarray(np.stack([samples, samples]), format="fltp", layout="stereo")
-        frame.sample_rate, frame.pts = rate, 0
-        container.mux([*stream.encode(frame), *stream.encode(None)])
+    encode(path, [samples, samples], rate)
 
 
 @pytest.mark.parametrize(
-    ("rate", "channels", "subtype"),
-    [(8000, 1, "PCM_U8"), (16000, 2, "PCM_16"), (44100, 2, "PCM_24"), (96000, 6, "FLOAT")],
+    ("rate", "channels", "subtype", "form"),
+    [
+        (8000, 1, "PCM_U8", "WAV"),
+        (8000, 1, "ULAW", "WAV"),
+        (11025, 3, "PCM_32", "WAV"),
+        (16000, 2, "PCM_16", "WAV"),
+        (22050, 1, "DOUBLE", "W64"),
+        (44100, 2, "PCM_24", "WAV"),
+        (48000, 8, "PCM_24", "WAVEX"),
+        (88200, 4, "PCM_24", "RF64"),
+        (96000, 6, "FLOAT", "WAV"),
+    ],
 )
-def test_any_rate_depth_and_channel_count(tmp_path, rate, channels, subtype):
+def test_any_rate_depth_and_channel_count(tmp_path, rate, channels, subtype, form):
     path = tmp_path / "मेरो सः 1.WAV"
-    soundfile.write(path, np.tile(sine(rate)[:, None], channels), rate, subtype)
+    soundfile.write(path, np.tile(sine(rate)[:, None], channels), rate, subtype, format=form)
     np.testing.assert_allclose(read_audio(Clip(path), RATE)[200:-200], sine(RATE)[200:-200], atol=0.02)
     assert measure_seconds(Clip(path)) == 1
 
@@ -64,6 +67,20 @@ def test_clips_of_one_recording_share_an_open_file_but_not_its_state(tmp_path, m
     write(tmp_path / f"new.{suffix}", np.zeros(8 * RATE, np.float32))
     (tmp_path / f"new.{suffix}").replace(path)
     assert np.abs(read_audio(Clip(path, 5.5, 1), RATE)).max() < 0.001
+
+
+def test_a_clip_of_a_telephones_gsm_wav(tmp_path):
+    soundfile.write(tmp_path / "call.wav", sine(8000, 5, 437), 8000, "GSM610")
+    whole, _ = soundfile.read(tmp_path / "call.wav")
+    np.testing.assert_allclose(
+        read_audio(Clip(tmp_path / "call.wav", 1, 2), 8000), whole[8000:24000], atol=1e-3
+    )
+
+
+def test_apple_lossless_in_a_caf(tmp_path):
+    samples = sine(RATE)[: 3 * 4096]  # Whole packets: FFmpeg trims a shorter last one twice.
+    path = encode(tmp_path / "memo.caf", [samples], RATE, "alac")
+    np.testing.assert_allclose(read_audio(Clip(path), RATE), samples, atol=1e-4)
 
 
 def test_arrays_in_either_layout_and_as_integers():

@@ -15,15 +15,18 @@ Result = TypeVar("Result")
 _THREADS = 4
 
 
-def seconds_or_fault(clip: Clip, embedded: bytes | None = None) -> float | str:
-    """The length of the clip, or of the file whose bytes are `embedded`; or else why it cannot be used."""
+def seconds_or_fault(clip: Clip, embedded: bytes | None = None, *, whole: bool = False) -> float | str:
+    """The length of the clip, or of the file whose bytes are `embedded`; or else why it cannot be used.
+
+    With `whole`, a file that is cut off cannot.
+    """
     if embedded is not None:
         with tempfile.TemporaryDirectory() as folder:
             copy = Path(folder, "clip")
             copy.write_bytes(embedded)
-            return seconds_or_fault(Clip(copy))
+            return seconds_or_fault(Clip(copy), whole=whole)
     try:
-        return measure_seconds(clip)
+        return measure_seconds(clip, whole=whole)
     except AudioError as error:
         return str(error).removeprefix(f"{clip}: ")
 
