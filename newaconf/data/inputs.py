@@ -5,6 +5,7 @@ from pathlib import Path
 
 from newaconf.audio.read import AUDIO_SUFFIXES, Clip
 from newaconf.data.manifest import Utterance, audio_filepath, is_manifest, read_manifest
+from newaconf.data.paths import files_under
 from newaconf.errors import UserError
 
 
@@ -25,12 +26,7 @@ def gather_utterances(inputs: Iterable[Path], output_folder: Path) -> list[Utter
 
 
 def _audio_files(folder: Path) -> list[Path]:
-    # Hidden files include the "._name.wav" that macOS leaves beside each recording on a memory card.
-    paths = sorted(
-        path
-        for path in folder.rglob("*")
-        if path.suffix.lower() in AUDIO_SUFFIXES and not path.name.startswith(".") and not path.is_dir()
-    )
+    paths = sorted(path for path in files_under(folder) if path.suffix.lower() in AUDIO_SUFFIXES)
     if not paths:
         raise UserError(f"{folder} holds no audio files ({', '.join(sorted(AUDIO_SUFFIXES))}).")
     return paths

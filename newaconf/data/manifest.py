@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from newaconf.audio.read import Clip
+from newaconf.data.paths import as_stored
 from newaconf.errors import UserError
 from newaconf.files import check_writable, file_sha256, numbered_lines
 
@@ -69,6 +70,8 @@ def read_rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
 def text_field(row: Mapping[str, Any], key: str, where: str) -> str:
     value = row.get(key)
     if not isinstance(value, str):
+        if (written := _as_written(row, key)) != key:
+            raise UserError(f'{where}: "{written}" must be written "{key}". Rename it in every row.')
         fault = "not a string" if key in row else "missing"
         raise UserError(f'{where}: "{key}" is {fault}. Every row needs one, written as "{key}": "...".')
     return value
@@ -80,9 +83,10 @@ def row_clip(row: Mapping[str, Any], folder: Path, where: str) -> Clip:
     `duration` cuts a clip out of its file only beside an `offset`. Alone it is a note of the file's
     length, often a rounded one, and the whole file is read.
     """
-    audio = folder / text_field(row, "audio_filepath", where)
-    offset, duration = _seconds(row, "offset", where), _seconds(row, "duration", where)
-    channel = row.get("audio_channel")
+    audio = as_stored(folder, text_field(row, "audio_filepath", where))
+    offset = _seconds(row, _as_written(row, "offset"), where)
+    duration = _seconds(row, "duration" if offset is None else _as_written(row, "duration"), where)
+    channel = row.get(_as_written(row, "audio_channel"))
     if channel is not None and (type(channel) is not int or channel < 1):
         raise UserError(f'{where}: "audio_channel" must be a whole number from 1, not {channel!r}.')
     return Clip(audio, channel=channel) if offset is None else Clip(audio, offset, duration, channel)
@@ -94,7 +98,8 @@ def channel_field(clip: Clip) -> dict[str, int]:
 
 
 def row_speaker(row: Mapping[str, Any]) -> str | None:
-    return None if row.get("speaker") in (None, "") else str(row["speaker"])
+    speaker = row.get(_as_written(row, "speaker"))
+    return None if speaker in (None, "") else str(speaker)
 
 
 def read_manifest(path: Path, *, require_text: bool = True) -> list[Utterance]:
@@ -137,6 +142,11 @@ def fingerprint(utterances: Sequence[Utterance]) -> str:
         facts = [utterance.text, audio_hash(clip.path), clip.offset, clip.duration]
         digest.update(json.dumps([*facts, *channel_field(clip).values()]).encode())
     return digest.hexdigest()
+
+
+def _as_written(row: Mapping[str, Any], key: str) -> str:
+    """`key` in the row's own letter case. Passed over, an "Offset" would give the wrong audio."""
+    return key if key in row else next((each for each in row if each.strip().lower() == key), key)
 
 
 def _seconds(row: Mapping[str, Any], key: str, where: str) -> float | None:

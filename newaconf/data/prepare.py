@@ -12,7 +12,7 @@ from newaconf.data.corpora.entry import SPLITS, Entry
 from newaconf.data.corpora.measure import in_threads, seconds_or_fault
 from newaconf.data.corpora.source import Corpus, locate, open_corpus
 from newaconf.data.manifest import Utterance, audio_filepath, channel_field, read_rows
-from newaconf.data.splits import hold_out, repeated_share
+from newaconf.data.splits import hold_out, repeated_share, speaker_key
 from newaconf.errors import UserError, first_few
 from newaconf.files import already_exists, to_json_lines, write_outputs
 from newaconf.text.normalise import normalise
@@ -123,7 +123,7 @@ def _check(entry: Entry, out_dir: Path, overwrite: bool) -> _Checked:
     item = _Checked(entry, is_embedded=embedded is not None)
     if entry.fault or not normalise(entry.text):
         return replace(item, fault=entry.fault or "the transcript is empty")
-    result = seconds_or_fault(entry.clip, embedded)
+    result = seconds_or_fault(entry.clip, embedded, whole=True)
     if isinstance(result, str):
         return replace(item, fault=result)
     if (overshoot := (entry.clip.duration or 0.0) - result) > _MAX_OVERSHOOT_SECONDS:
@@ -155,9 +155,10 @@ def _warn_of_repeats(kept: list[_Checked]) -> None:
 
 
 def _warn_of_shared_speakers(kept: list[_Checked]) -> None:
-    sides = {(item.entry.speaker, item.entry.split) for item in kept}
+    sides = {(speaker_key(item.entry.speaker), item.entry.split) for item in kept}
     counts = Counter(speaker for speaker, split in sides if speaker and split)
-    if shared := sorted(speaker for speaker, count in counts.items() if count > 1):
+    names = {item.entry.speaker or "" for item in kept}
+    if shared := sorted(name for name in names if counts[speaker_key(name)] > 1):
         logger.warning("The official splits share speakers, and are kept so: %s.", first_few(shared))
 
 

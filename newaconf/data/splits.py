@@ -2,12 +2,13 @@
 
 import hashlib
 import logging
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 from newaconf.data.manifest import Utterance
 from newaconf.errors import UserError
-from newaconf.text.normalise import normalise
+from newaconf.text.normalise import normalise, punctuation_insensitive
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +42,11 @@ def repeated_share(train_texts: Iterable[str], test_texts: Iterable[str]) -> flo
     return sum(repeated) / len(repeated) if repeated else 0.0
 
 
+def speaker_key(speaker: str | None) -> str | None:
+    """What stays of a name however it is typed: `Ram` and `ram.` are one voice."""
+    return speaker and punctuation_insensitive(unicodedata.normalize("NFKC", speaker))
+
+
 def _groups(utterances: Sequence[Utterance], splits: Sequence[str]) -> list[list[int]]:
     """The indexes of the utterances that must stay together, in a shuffled but repeatable order."""
     unit, keys = _keys(utterances, needed=len(splits) + 1)
@@ -60,10 +66,11 @@ def _keys(utterances: Sequence[Utterance], needed: int) -> tuple[str, list[tuple
         ("recording", str(utterance.clip.path)) if cuts[utterance.clip.path] > 1 else sentence
         for utterance, sentence in zip(utterances, sentences, strict=True)
     ]
-    if len({utterance.speaker for utterance in utterances} - {None}) >= needed:
+    speakers = [speaker_key(utterance.speaker) for utterance in utterances]
+    if len(set(speakers) - {None}) >= needed:
         return "speaker", [
-            recording if utterance.speaker is None else ("speaker", utterance.speaker)
-            for utterance, recording in zip(utterances, recordings, strict=True)
+            recording if speaker is None else ("speaker", speaker)
+            for speaker, recording in zip(speakers, recordings, strict=True)
         ]
     if recordings != sentences and len(set(recordings)) >= needed:
         return "recording", recordings

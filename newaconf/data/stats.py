@@ -10,6 +10,7 @@ from newaconf.data.corpora.entry import SPLITS
 from newaconf.data.corpora.measure import in_threads, seconds_or_fault
 from newaconf.data.corpora.table import TABLE_SUFFIXES
 from newaconf.data.manifest import Utterance, is_manifest, read_manifest, read_sentences
+from newaconf.data.splits import speaker_key
 from newaconf.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -102,7 +103,7 @@ def _count(sentences: Sequence[_Sentence]) -> Stats:
         long_sentences=sum(length > MEDIUM_WORDS for length in lengths),
         hours=math.fsum(seconds) / 3600 if seconds else None,
         mean_seconds=math.fsum(seconds) / len(seconds) if seconds else None,
-        speakers=len({sentence.speaker for sentence in sentences} - {None}) or None,
+        speakers=len({speaker_key(sentence.speaker) for sentence in sentences} - {None}) or None,
     )
 
 

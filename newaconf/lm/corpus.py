@@ -42,7 +42,7 @@ def _transcribes_audio(path: Path) -> bool:
 
 
 def _transcripts(path: Path, spelling: Spelling) -> list[str]:
-    if path.name.partition(".")[0] in ("dev", "test"):
+    if path.name.lower().partition(".")[0] in ("dev", "test"):
         logger.warning("Learning from %s, so scores on it will be too good. Did you mean --exclude?", path)
     written = [spelling.write(text) for text in read_sentences(path)]
     kept = [text for text in written if text]

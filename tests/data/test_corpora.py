@@ -1,6 +1,7 @@
 """Each layout, on a local copy of it."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -163,6 +164,19 @@ def test_kaldi_folders_with_segments(cli, shop):
             (1.25, 0.75, "क  ख", None),
         ]
         assert utterances[0].clip.path.samefile(shop.source / f"wav/{split} tape.wav")
+
+
+def test_a_kaldi_folder_saved_on_windows_gives_the_same_manifests(cli, shop):
+    folder = kaldi_corpus(shop)
+    assert cli("prepare", folder, shop.out).status == 0
+    expected = shop.rows()
+    names = {"wav.scp": "WAV.SCP", "text": "Text.txt", "segments": "Segments", "utt2spk": "utt2spk.txt"}
+    for path in list(folder.glob("*/*")):
+        lines = re.sub("wav/(.*)", r'"wav\\\1"', path.read_text("utf-8")).splitlines()
+        path.unlink()
+        path.with_name(names[path.name]).write_bytes(("\ufeff" + "\r\n\r\n".join(lines)).encode())
+    assert cli("prepare", folder, shop.out, "--overwrite").status == 0
+    assert shop.rows() == expected
 
 
 def test_kaldi_utterances_that_lack_a_half_are_listed(cli, shop):

@@ -29,8 +29,21 @@ def read(shop):
         f"path\tsentence\na.wav\t{TEXTS[0]}\nb.wav\tदुई\n",
         f"a|{TEXTS[0]}\nb|दुई\n",
         f"{QUOTED},a.wav\nदुई,b.wav\n",
+        f"sep=,\nField notes\n\nA.WAV,{QUOTED}\nB,दुई\n",
+        f"audio,text,start_ms\ra.wav,{QUOTED},1500\rb.wav,दुई,4000\r",
     ],
-    ids=["clean", "windows", "titled", "all-quoted", "excel-tsv", "raw-tsv", "bars", "no-header"],
+    ids=[
+        "clean",
+        "windows",
+        "titled",
+        "all-quoted",
+        "excel-tsv",
+        "raw-tsv",
+        "bars",
+        "no-header",
+        "title-alone",
+        "cut-clips",
+    ],
 )
 def test_every_form_gives_the_same_entries(read, shop, content):
     assert [(entry.clip.path, entry.text) for entry in read(content)] == [
@@ -43,6 +56,11 @@ def test_every_form_gives_the_same_entries(read, shop, content):
 def test_quotation_marks_in_a_plain_tsv_are_text(read, texts):
     entries = read(f"path\ttext\na.wav\t{texts[0]}\nb.wav\t{texts[1]}\n")
     assert [entry.text for entry in entries] == texts
+
+
+@pytest.mark.parametrize("first", ["a", "gone.wav"])
+def test_a_first_row_with_no_transcript_is_no_title(read, first):
+    assert [entry.text for entry in read(f"{first},\nb,दुई\n")] == ["", "दुई"]
 
 
 def test_speakers_splits_and_times(read, shop):
@@ -64,6 +82,7 @@ def test_speakers_splits_and_times(read, shop):
         ("audio,text,Text\n", "t.csv:1: two columns are named"),
         ("audio,text,split\na.wav,एक,later\n", "t.csv:2: 'later' is not a split"),
         ("audio,text,start\na.wav,एक,1:05\n", "t.csv:2: '1:05' is not a time"),
+        ("audio,text,Start (ms)\na.wav,एक,0\na.wav,दुई,900\n", "t.csv:1: rows share a recording"),
         ("audio,text\na.wav,एक\n".encode("utf-16"), "not UTF-8"),
     ],
 )

@@ -140,3 +140,11 @@ def test_neither_command_imports_torch(shop):
         "sys.exit('torch' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", script, shop.table(), shop.out]).returncode == 0
+
+
+def test_a_cut_off_clip_is_listed_since_its_transcript_says_more_than_it_does(cli, shop):
+    shop.table()
+    shop.write("clips/3.wav", shop.wav(2)[:8000])
+    assert cli("prepare", shop.source, shop.out).status == 3
+    (row,) = shop.rows("skipped")
+    assert (row["text"], "cut off" in row["reason"], len(shop.rows())) == ("वाक्य 3", True, 9)

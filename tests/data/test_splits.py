@@ -68,3 +68,10 @@ def test_too_few_sentences_is_an_error():
 def test_repeated_share_compares_normalised_text():
     assert repeated_share(["जितः लः", "क"], ["जित: लः।", "जितः  लः", "ख", "ग"]) == 0.5
     assert repeated_share(["क"], []) == 0
+
+
+def test_a_speaker_stays_on_one_side_however_the_name_is_typed():
+    spellings = ["Rām", "RĀM", "Ra\u0304m", "rām.", " Rām", "\uff32ām"]
+    names = [*spellings, "Sita", "Hari"]
+    splits = hold_out([utterance(name, index, name) for index, name in enumerate(names)], HELD_OUT)
+    assert (splits[:6], sorted(splits[6:])) == (["train"] * 6, ["dev", "test"])

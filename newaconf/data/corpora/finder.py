@@ -3,28 +3,15 @@
 import os
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 
 from newaconf.audio.read import AUDIO_SUFFIXES
+from newaconf.data.paths import as_stored, files_under, portable
 from newaconf.errors import UserError, first_few
 
 # Stands in for the audio of a row that names none, so that the row is listed with the other missing files.
 NO_FILE = "(no audio named)"
-
-
-def files_under(root: Path) -> Iterator[Path]:
-    """Every file that is not hidden, in a fixed order. Links to folders are followed, but not in circles."""
-    seen = set()
-    for folder, subfolders, names in os.walk(root, followlinks=True):
-        real = Path(folder).resolve()
-        if real in seen:
-            subfolders.clear()
-            continue
-        seen.add(real)
-        subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
-        yield from (Path(folder, name) for name in sorted(names) if not name.startswith("."))
 
 
 class AudioFinder:
@@ -32,17 +19,18 @@ class AudioFinder:
 
     def __init__(self, root: Path) -> None:
         self._root = root
-        self._claims: dict[Path, tuple[Path, str]] = {}
+        self._claims: dict[Path, tuple[tuple[Path, bool], str]] = {}
 
     def find(self, written: str, where: str, *folders: Path) -> Path:
         """The file at `written`, taken from one of `folders`, or else the only one with its name.
 
-        A name may lack its suffix. A file that is nowhere gets the path at which it was expected.
+        A name may lack its suffix or differ in case. A file that is nowhere gets its expected path.
         """
-        path = _portable(written or NO_FILE)
+        path = portable(written or NO_FILE)
         for folder in (*folders, self._root):
-            if os.path.isfile(folder / path):  # noqa: PTH113 - Path.is_file raises on names that are too long.
-                return self._claim(folder / path, folder / path, where)
+            stored = as_stored(folder, str(path))
+            if os.path.isfile(stored):  # noqa: PTH113 - Path.is_file raises on names that are too long.
+                return self._claim(stored, stored, where)
         matches = self._namesakes(path, folders[0])
         if not matches:
             return folders[0] / path
@@ -55,16 +43,18 @@ class AudioFinder:
 
     def holds(self, written: str) -> bool:
         """Whether any audio file has that name."""
-        return _nfc(_portable(written).name) in self._by_name
+        return bool(self.named(portable(written).name))
 
     def named(self, name: str) -> list[Path]:
-        """The audio files with that name, which may lack its suffix."""
-        return self._by_name.get(_nfc(name), [])
+        """The audio files with that name, which may lack its suffix. Its case counts only if it fits."""
+        in_any_case = self._by_name.get(_nfc(name).lower(), [])
+        return [path for path in in_any_case if _is_named(path, name)] or in_any_case
 
     def _claim(self, found: Path, expected: Path, where: str) -> Path:
-        """Refuse to give one file to rows that look in different folders: one of them has lost its own."""
-        folder, first = self._claims.setdefault(found, (expected.parent, where))
-        if folder != expected.parent:
+        """Refuse one file to rows that name it in different folders or case: one of them has lost its own."""
+        claim = expected.parent, _is_named(found, expected.name)
+        earlier, first = self._claims.setdefault(found, (claim, where))
+        if earlier != claim:
             raise UserError(
                 f"{where}: {found} could be the audio of this row or of {first}. Correct their paths."
             )
@@ -74,7 +64,7 @@ class AudioFinder:
         everywhere = self.named(path.name)
         if path.is_absolute() or not everywhere:
             return everywhere
-        named_folder = folder / path.parent
+        named_folder = as_stored(folder, str(path.parent))
         inside = [match for match in everywhere if match.is_relative_to(named_folder)]
         # If ram/ is there but ram/1.wav is not, the file is missing: sita/1.wav is no substitute.
         return inside if inside or (path.parent.name and named_folder.is_dir()) else everywhere
@@ -84,13 +74,13 @@ class AudioFinder:
         index = defaultdict(list)
         for path in files_under(self._root):
             if path.suffix.lower() in AUDIO_SUFFIXES:
-                index[_nfc(path.name)].append(path)
-                index[_nfc(path.stem)].append(path)
+                index[_nfc(path.name).lower()].append(path)
+                index[_nfc(path.stem).lower()].append(path)
         return dict(index)
 
 
-def _portable(written: str) -> PurePosixPath:
-    return PurePosixPath(written.replace("\\", "/"))
+def _is_named(path: Path, name: str) -> bool:
+    return _nfc(name) in (_nfc(path.name), _nfc(path.stem))
 
 
 def _nfc(name: str) -> str:

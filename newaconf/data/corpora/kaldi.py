@@ -19,14 +19,24 @@ class _Line(NamedTuple):
     value: str
 
 
+def table_name(path: Path) -> str:
+    """Kaldi's name for a file, to which an editor may have added capitals or `.txt`."""
+    return path.name.lower().removesuffix(".txt")
+
+
 def read_kaldi(wav_scp: Path, finder: AudioFinder) -> list[Entry]:
     """An entry for each utterance, also for those that have only audio or only a transcript."""
     folder = wav_scp.parent
     recordings = {key: _recording(line, folder, finder) for key, line in _read_keyed(wav_scp).items()}
-    texts = _read_keyed(folder / "text")
-    speakers = _read_keyed(folder / "utt2spk") if (folder / "utt2spk").exists() else {}
-    if (folder / "segments").exists():
-        spoken = _read_keyed(folder / "segments")
+    # Where a name comes in several spellings, Kaldi's own sorts last and wins.
+    files = sorted(
+        filter(Path.is_file, folder.iterdir()), key=lambda path: (path.name == table_name(path), path)
+    )
+    tables = {table_name(path): path for path in files}
+    texts = _read_keyed(tables.get("text", folder / "text"))
+    speakers = _read_keyed(tables["utt2spk"]) if "utt2spk" in tables else {}
+    if "segments" in tables:
+        spoken = _read_keyed(tables["segments"])
         clips = {key: _segment(line, recordings) for key, line in spoken.items()}
     else:
         spoken = _read_keyed(wav_scp)
@@ -58,7 +68,7 @@ def _recording(line: _Line, folder: Path, finder: AudioFinder) -> Path:
             "instead; any common format and sample rate will do."
         )
     # Kaldi's paths start from the recipe's folder, which is a little above data/train or is the working one.
-    return finder.find(line.value, line.where, folder, *folder.resolve().parents[:3], Path.cwd())
+    return finder.find(line.value.strip('"'), line.where, folder, *folder.resolve().parents[:3], Path.cwd())
 
 
 def _segment(line: _Line, recordings: dict[str, Path]) -> Clip:

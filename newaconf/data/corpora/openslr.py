@@ -14,7 +14,7 @@ _NAME_WITH_SPEAKER = re.compile(r"[a-z]+_(\d+)_\d+")  # nep_0258_0119737288
 
 
 def read_openslr(index: Path, finder: AudioFinder) -> list[Entry]:
-    entries = read_table(index, finder, INDEX_COLUMNS[index.name])
+    entries = read_table(index, finder, INDEX_COLUMNS[index.name.lower()])
     return [replace(entry, speaker=entry.speaker or _speaker_in(entry.clip.path)) for entry in entries]
 
 

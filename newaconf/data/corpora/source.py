@@ -12,15 +12,16 @@ from newaconf import hub
 from newaconf.data.corpora.annotated import is_annotated, read_annotated
 from newaconf.data.corpora.download import fetch_openslr43
 from newaconf.data.corpora.entry import Entry, split_named_by
-from newaconf.data.corpora.finder import AudioFinder, files_under
+from newaconf.data.corpora.finder import AudioFinder
 from newaconf.data.corpora.fleurs import is_fleurs, read_fleurs
-from newaconf.data.corpora.kaldi import WAV_SCP, read_kaldi
+from newaconf.data.corpora.kaldi import WAV_SCP, read_kaldi, table_name
 from newaconf.data.corpora.languages import check_one_folder, in_language, names_language, unmixed
 from newaconf.data.corpora.nemo import read_nemo
 from newaconf.data.corpora.openslr import INDEX_COLUMNS, read_openslr
 from newaconf.data.corpora.parquet import read_parquet
 from newaconf.data.corpora.table import TABLE_SUFFIXES, read_table
 from newaconf.data.manifest import DROPPED_SUFFIX, is_manifest
+from newaconf.data.paths import files_under
 from newaconf.errors import UserError, first_few
 
 logger = logging.getLogger(__name__)
@@ -167,9 +168,9 @@ def _is_listing(file: Path) -> bool:
 
 
 def _reader_for(file: Path) -> Reader | None:
-    if file.name == WAV_SCP:
+    if table_name(file) == WAV_SCP:
         return read_kaldi
-    if file.name in INDEX_COLUMNS:
+    if file.name.lower() in INDEX_COLUMNS:
         return read_openslr
     if file.suffix.lower() == ".parquet":
         return read_parquet
@@ -180,7 +181,9 @@ def _reader_for(file: Path) -> Reader | None:
 
 def _is_other_json(file: Path) -> bool:
     """Whether a `.json` file is something like `dataset_info.json`, rather than a manifest."""
-    return file.suffix == ".json" and not split_named_by(file.stem) and "manifest" not in file.stem.lower()
+    return file.suffix.lower() == ".json" and not (
+        split_named_by(file.stem) or "manifest" in file.stem.lower()
+    )
 
 
 def _split_of(relative: Path) -> str | None:

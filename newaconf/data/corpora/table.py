@@ -1,10 +1,12 @@
 """A CSV or TSV file beside its audio, as people save them."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import dropwhile
 from pathlib import Path
 
-from newaconf.audio.read import Clip
+from newaconf.audio.read import AUDIO_SUFFIXES, Clip
 from newaconf.data.corpora.cells import DELIMITERS, read_cells, split_line
 from newaconf.data.corpora.columns import column_key, find_columns
 from newaconf.data.corpora.entry import Entry, parse_label, parse_seconds, parse_split, seconds_between
@@ -15,6 +17,7 @@ from newaconf.files import read_text
 TABLE_SUFFIXES = (".csv", ".tsv")
 
 _LINES_ABOVE_HEADER = 20
+_START_OF_A_CLIP = re.compile(r"start|begin|offset|onset|tmin|xmin|from")
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,9 @@ def read_table(path: Path, finder: AudioFinder, roles: Sequence[str] = ()) -> li
         max(position + 1 for position, name in enumerate(header) if name) if header else len(shape.columns)
     )
 
+    if not header:
+        rows = list(dropwhile(lambda row: _is_title(row.cells, finder), rows))
+
     entries = []
     for line, cells in rows:
         if cells == header:  # It comes again where tables were pasted together.
@@ -61,7 +67,25 @@ def read_table(path: Path, finder: AudioFinder, roles: Sequence[str] = ()) -> li
         clip = _clip(audio, row, where, decimal_comma=shape.delimiter == ";")
         speaker, language = parse_label(row.get("speaker")), parse_label(row.get("language"))
         entries.append(Entry(where, clip, row["text"], speaker, split, language=language))
+    if header and "start" not in shape.columns:
+        _check_no_times_are_missed(header, entries, f"{path}:{rows[0].line}")
     return entries
+
+
+def _is_title(cells: list[str], finder: AudioFinder) -> bool:
+    """Whether a row above a table with no header is a lone remark, and not a clip with no transcript."""
+    first, *others = cells
+    return not (any(others) or finder.holds(first) or first.lower().endswith(tuple(AUDIO_SUFFIXES)))
+
+
+def _check_no_times_are_missed(header: list[str], entries: list[Entry], where: str) -> None:
+    """Beside clips that are already cut, a column such as `start_ms` is only a note."""
+    starts = [name for name in header if _START_OF_A_CLIP.match(column_key(name))]
+    if starts and len({entry.clip.path for entry in entries}) < 0.9 * len(entries):  # A few may be slips.
+        raise UserError(
+            f"{where}: rows share a recording, but '{starts[0]}' is not read as their times. "
+            "Name the columns 'start' and 'end', and write them in seconds."
+        )
 
 
 def _find_header(path: Path, lines: list[str]) -> _Shape | None:
