@@ -98,3 +98,11 @@ def test_silence_and_steady_noise_give_no_text(hybrid, seconds):
     rumble = np.convolve(white, np.full(20, 0.05), "same")
     heard = hybrid.transcribe([0 * white, white, white / 300, hum, rumble], RATE)
     assert {(each.text, each.error, each.segments) for each in heard} == {("", None, ())}
+
+
+@pytest.mark.parametrize("seconds", [10, 30])
+@pytest.mark.parametrize("head", ["ctc", "rnnt"])
+def test_no_word_is_heard_in_the_silence_after_speech(hybrid, slr43_test_audio, head, seconds):
+    speech = slr43_test_audio[0]
+    heard = hybrid.transcribe(np.pad(speech, (0, seconds * RATE)), RATE, head=head)
+    assert 0 < heard.words[-1].end < len(speech) / RATE + 0.35

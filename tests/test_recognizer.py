@@ -59,3 +59,11 @@ def test_a_clip_shorter_than_a_frame_has_no_text(asr):
     assert asr.transcribe(noise(100), RATE) == Transcript("")
     assert asr.log_probs(noise(100), RATE).shape == (0, 7)
     assert asr.transcribe([]) == []
+
+
+@pytest.mark.parametrize("rate", [8000, 16000, 96000])
+def test_ten_milliseconds_in_a_file_do_not_fail(asr, tmp_path, rate):
+    soundfile.write(tmp_path / "click.wav", noise(rate // 100), rate)
+    (heard,) = asr.transcribe([tmp_path / "click.wav"])
+    assert heard.error is None
+    assert len(heard.text) <= 1  # It makes one frame at most.

@@ -125,3 +125,11 @@ def test_silence_does_not_raise_confidence(shared, hybrid, head):
     padded = np.concatenate([speech, noise(8 * RATE) / 1000])
     alone, with_silence = hybrid.transcribe([speech, padded], RATE, head=head)
     assert 0 < with_silence.confidence < alone.confidence + 0.02
+
+
+def test_half_a_minute_of_zeros_never_becomes_a_label(label, tmp_path, hybrid):
+    soundfile.write(tmp_path / "zeros.wav", np.zeros(30 * RATE), RATE)
+    lenient = ("--max-seconds", 60, "--min-words", 1, "--min-confidence", 0)
+    assert label(hybrid, tmp_path / "zeros.wav", *lenient).status == 0
+    (row,) = read_jsonl(tmp_path / "exp/out.dropped.jsonl")
+    assert (row["text"], row["reason"], read_jsonl(tmp_path / "exp/out.jsonl")) == ("", "too_few_words", [])

@@ -60,6 +60,15 @@ def test_a_clip_is_encoded_alike_alone_and_beside_others_whatever_the_padding_ho
         torch.testing.assert_close(frames[:length], alone[:length], atol=1e-4, rtol=0)
 
 
+@torch.no_grad()
+def test_ten_frames_are_encoded_alike_beside_forty():
+    encoder = tiny_model(subsampling_factor=4).encoder
+    features = torch.randn(2, 160, 80)
+    alone, beside = encoder(features[:1, :40], torch.tensor([40])), encoder(features, torch.tensor([40, 160]))
+    assert beside.lengths.tolist() == [10, 40]
+    torch.testing.assert_close(beside.frames[:1, :10], alone.frames, atol=1e-5, rtol=0)
+
+
 def test_in_training_padding_reaches_no_output_gradient_or_statistic():
     lengths = torch.tensor([61, 23, 40])
     features = torch.randn(3, 101, 80, generator=torch.Generator().manual_seed(0))

@@ -1,5 +1,6 @@
 import io
 import os
+import pickle
 import sys
 import tarfile
 
@@ -9,6 +10,7 @@ import torch
 from newaconf.errors import UserError
 from newaconf.port.checkpoint import read_checkpoint
 from newaconf.port.inert_pickle import TorchFile
+from tests.port.archives import Archive
 
 
 class Call:
@@ -31,6 +33,16 @@ def test_calls_in_a_pickle_are_not_made(tmp_path):
     assert (checkpoint.config["size"], checkpoint.tensors["w"].tolist()) == (3, [1, 1])
     assert not (tmp_path / "ran").exists()
     assert "this" not in sys.modules
+
+
+def test_an_omegaconf_configuration_that_torch_refuses_is_read_without_omegaconf(shared, monkeypatch):
+    folder = shared / "checkpoints/nepconformer"
+    with pytest.raises(pickle.UnpicklingError, match="DictConfig"):
+        torch.load(folder / "small.ckpt")
+    monkeypatch.setitem(sys.modules, "omegaconf", None)
+    checkpoint, archive = read_checkpoint(folder / "small.ckpt"), Archive.read(folder / "small.nemo")
+    assert checkpoint.config["encoder"] == archive.config["encoder"]
+    torch.testing.assert_close(checkpoint.tensors, dict(archive.tensors), atol=0, rtol=0)
 
 
 def test_views_parameters_and_half_precision_are_read_as_torch_reads_them():

@@ -36,6 +36,17 @@ def test_the_three_forms_differ_as_stated():
     assert (scores["wer"], scores["pi_wer"], scores["normalised_wer"]) == (100, 66.6667, 0)
 
 
+def test_lost_vowel_signs_are_errors_in_every_form():
+    scores = score(["नेपाल भाषा"], ["नपल भष"])
+    assert {(errors.total, errors.length) for errors in scores.words.values()} == {(2, 2)}
+    assert {(errors.total, errors.length) for errors in scores.characters.values()} == {(4, 10)}
+
+
+def test_the_two_encodings_of_a_nukta_letter_are_one_letter():
+    scores = score(["\u0958 \u0928\u093c"], ["\u0915\u093c \u0929"])
+    assert {errors.total for errors in (*scores.words.values(), *scores.characters.values())} == {0}
+
+
 def test_references_that_are_or_become_empty():
     scores = score(["", "।", "जि वने"], ["जि", "जि", "जि वने"]).as_dict()
     assert (scores["wer"], scores["pi_wer"]) == (66.6667, 100)

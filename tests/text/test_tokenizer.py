@@ -35,6 +35,12 @@ def test_awkward_text_round_trips(kind):
 
 
 @pytest.mark.parametrize("kind", ["bpe", "unigram"])
+def test_joiners_and_a_sign_seen_once_in_a_thousand_lines_round_trip(kind):
+    rare = ["ॐ", "छन्\u200cकि", "गर्\u200dयो"]
+    assert_round_trips(train_tokenizer(["नेपाल भाषा झीगु भाय् खः"] * 1000 + rare, 32, kind), rare)
+
+
+@pytest.mark.parametrize("kind", ["bpe", "unigram"])
 def test_three_lines_give_a_smaller_tokenizer(kind, caplog):
     texts = ["जि वने", "छ वा", "झी नये"]
     tokenizer = train_tokenizer(texts, 500, kind)

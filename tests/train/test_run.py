@@ -133,7 +133,9 @@ def test_two_runs_cannot_share_a_folder(train, work):
 def test_clips_that_cannot_be_used_are_listed_with_their_reasons(train, work):
     soundfile.write(work / "data/nan.wav", np.full(RATE, np.nan), RATE, "FLOAT")
     soundfile.write(work / "data/long.wav", noise(31 * RATE), RATE)
+    (work / "data/cut.wav").write_bytes((work / "data/long.wav").read_bytes()[:RATE])
     bad = {
+        "cut off": {"audio_filepath": "cut.wav", "text": "क"},
         "No such file": {"audio_filepath": "gone.wav", "text": "क"},
         "NaN": {"audio_filepath": "nan.wav", "text": "क"},
         "max_clip_seconds": {"audio_filepath": "long.wav", "text": "क"},

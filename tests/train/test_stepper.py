@@ -34,6 +34,25 @@ def test_a_non_finite_batch_changes_nothing_and_learning_goes_on(device, precisi
     assert stepper.step(make_step(BATCH), 3e-3) < losses[-1]
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_product_past_the_range_of_fp16_spoils_no_weight_or_statistic(device):
+    model = tiny_model(width=64).to(device)
+    layer, products = model.encoder.layers[0].feed_forward1.expand, []
+    layer.weight.data[0] = 40
+    stepper = make_stepper(model, replace(UNMASKED, precision="fp16"))
+    stepper.scaler = torch.amp.GradScaler(device, init_scale=1.0)
+    assert stepper.step(make_step(BATCH), 1e-5).isfinite()
+    before = learnt(stepper)
+    with (
+        layer.register_forward_pre_hook(lambda _, inputs: 0 * inputs[0] + 40),
+        layer.register_forward_hook(lambda _, __, output: products.append(output[0, 0, 0])),
+    ):
+        assert stepper.step(make_step(BATCH), 1e-5).isnan()
+    assert products[0].isinf()
+    torch.testing.assert_close(learnt(stepper), before, atol=0, rtol=0)
+    assert stepper.step(make_step(BATCH), 1e-5).isfinite()
+
+
 def test_an_fp16_overflow_lowers_the_scale_until_steps_succeed():
     stepper = make_stepper(tiny_model(), TrainConfig(precision="fp16"))
     stepper.scaler = torch.amp.GradScaler("cpu", init_scale=2.0**20)

@@ -59,3 +59,52 @@ def test_the_whole_joint_is_never_held_or_handed_to_torchaudio(monkeypatch):
     assert sum(made) == 8 * 300 * 30 * 400
     assert max(*made, *handed) <= 100_000
     assert sum(kept) < sum(made) / 10
+
+
+def test_a_frame_of_padding_after_the_only_clip_changes_nothing():
+    torch.manual_seed(0)
+    transducer = Transducer(TransducerConfig(8, 1, 6), encoder_width=5, pieces=4)
+    frames, targets = torch.randn(1, 5, 5), torch.tensor([[2, 1]])
+    found = transducer_loss(transducer, frames, torch.tensor([4]), targets, torch.tensor([2]))
+    torch.testing.assert_close(found, sum_over_alignments(transducer, frames[0, :4], targets[0]))
+
+
+def past_32_bits(device):
+    """A transducer and a batch whose joint is [33, 256, 64, 4096]: just over 2**31 logits."""
+    torch.manual_seed(0)
+    transducer = Transducer(TransducerConfig(8, 1, 8), encoder_width=5, pieces=4095).to(device)
+    frames, targets = torch.randn(33, 256, 5).to(device), torch.randint(4095, (33, 63)).to(device)
+    return transducer, frames.requires_grad_(), torch.full([33], 256), targets, torch.full([33], 63)
+
+
+def test_a_joint_past_32_bits_is_made_and_summed_in_small_parts(monkeypatch):
+    """Meta tensors have shapes and no memory."""
+    handed, made = [], []
+
+    def rnnt_loss(logits, *_, **__):
+        handed.append(logits.numel())
+        return logits.sum()
+
+    monkeypatch.setattr(module, "import_rnnt_loss", lambda: rnnt_loss)
+    transducer, *batch = past_32_bits("meta")
+    transducer.predict_targets = lambda _: torch.empty(33, 64, 8, device="meta")  # It cannot run on meta.
+    transducer.output.register_forward_hook(lambda _, __, logits: made.append(logits.numel()))
+    transducer_loss(transducer, *batch)
+    assert (sum(made), sum(handed)) == (33 * 256 * 64 * 4096, 33 * 256 * 64 * 2)
+    assert max(made) <= 2**26
+
+
+@pytest.mark.gpu
+def test_a_joint_past_32_bits_gives_the_sum_of_torchaudios_losses_for_its_clips():
+    transducer, frames, lengths, targets, target_lengths = past_32_bits("cuda")
+    found = transducer_loss(transducer, frames, lengths, targets, target_lengths)
+    (gradient,) = torch.autograd.grad(found, frames)
+    expected, counts = 0, (lengths[:1].int().to(frames.device), target_lengths[:1].int().to(frames.device))
+    for clip, target in zip(frames.split(1), targets.split(1), strict=True):
+        heard, predicted = transducer.from_encoder(clip), transducer.predict_targets(target)
+        logits = transducer.join(heard[:, :, None], predicted[:, None])
+        loss = module.import_rnnt_loss()(logits, target.int(), *counts, reduction="sum")
+        loss.backward()
+        expected += loss.item()
+    assert found.item() == pytest.approx(expected, rel=1e-4)
+    assert (gradient - frames.grad).norm() < 1e-2 * frames.grad.norm()

@@ -5,7 +5,10 @@ import soundfile
 
 import newaconf
 from newaconf.model.folder import load_model
-from tests.helpers import RATE, noise, read_jsonl, snapshot, tone_corpus, write_jsonl
+from newaconf.train.config import TrainConfig
+from newaconf.train.whisper_learner import WhisperLearner
+from tests.helpers import RATE, bursts, noise, read_jsonl, snapshot, tone_corpus, write_jsonl
+from tests.train.steps import make_step
 from tests.whispers import tiny_whisper
 
 
@@ -66,6 +69,19 @@ def test_a_label_over_the_limit_and_a_clip_over_the_window_are_listed(fine_tune,
         ("train", "it lasts 3.00 s, and Whisper's window is 2"),
         ("dev", "it lasts 3.00 s, and Whisper's window is 2"),
     ]
+
+
+def test_448_tokens_are_learnt_and_written_and_449_are_refused(tmp_path):
+    model = load_model(tiny_whisper(tmp_path, max_label_length=448))
+    learner = WhisperLearner(model, TrainConfig())
+    longest, too_long = (learner.targets("a" * letters) for letters in (443, 444))
+    assert learner.why_unfit(RATE, too_long) == "its transcript takes 449 tokens, and Whisper's limit is 448"
+    assert learner.why_unfit(RATE, longest) is None
+    assert learner(make_step([(noise(RATE), longest.tolist())]).batches[0]).isfinite()
+
+    others = set(range(model.network.config.vocab_size)) - {longest[4]}
+    model.network.generation_config.suppress_tokens = list(others)
+    assert learner.transcribe([bursts(RATE)]) == {"whisper": ["a" * 444]}  # One stands for the end of text.
 
 
 def test_its_encoder_can_be_frozen(fine_tune, work):
