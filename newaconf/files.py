@@ -2,6 +2,7 @@
 
 import gzip
 import hashlib
+import io
 import json
 import os
 import uuid
@@ -9,21 +10,66 @@ import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from newaconf.errors import UserError
 
+MAX_JSON_BYTES = 32 << 20
+MAX_JSON_DEPTH = 100
+# Text packs to about a fifth. What unpacks to more than both of these is a bomb.
+_MAX_EXPANSION, _ALWAYS_ALLOWED_BYTES = 100, 32 << 20
+_MEBIBYTE = 1 << 20
 
-def read_text(path: Path) -> str:
-    """A UTF-8 file, gzipped if its name says so, with any BOM removed and line ends as `\\n`."""
-    opener = gzip.open if path.suffix == ".gz" else open
+
+@contextmanager
+def reading(path: Path) -> Iterator[IO[bytes]]:
+    """The bytes of a UTF-8 file, gzipped if its name says so. A failure to read or decode is a UserError."""
     try:
-        with opener(path, "rt", encoding="utf-8-sig") as stream:
-            return stream.read()
+        with path.open("rb") as stream:
+            yield _gunzipped(stream, path) if path.suffix == ".gz" else stream
     except UnicodeDecodeError:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except (OSError, EOFError, zlib.error) as error:
         raise UserError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
+
+
+def _gunzipped(packed: IO[bytes], path: Path) -> Any:
+    """It is measured first, keeping nothing, so that a bomb is refused before any of it is parsed."""
+    stream = gzip.GzipFile(fileobj=packed)
+    while stream.read(_MEBIBYTE):
+        refuse_bomb(packed.tell(), stream.tell(), path)
+    stream.rewind()
+    return stream
+
+
+def refuse_bomb(packed_bytes: int, unpacked_bytes: int, source: object) -> None:
+    if unpacked_bytes > max(_MAX_EXPANSION * packed_bytes, _ALWAYS_ALLOWED_BYTES):
+        raise UserError(
+            f"{source} unpacks to over {_MAX_EXPANSION} times its size. If you trust it, unpack it yourself."
+        )
+
+
+def read_at_most(stream: IO[bytes], max_bytes: int, source: object) -> bytes:
+    """All of a kind of file that is never large."""
+    data = bytearray()
+    while block := stream.read(_MEBIBYTE):
+        data += block
+        if len(data) > max_bytes:
+            raise UserError(f"{source} is larger than {max_bytes // _MEBIBYTE} MiB, the most for its kind.")
+    return bytes(data)
+
+
+def read_bytes(path: Path, max_bytes: int) -> bytes:
+    with reading(path) as stream:
+        return read_at_most(stream, max_bytes, path)
+
+
+def read_text(path: Path, max_bytes: int | None = None) -> str:
+    """A UTF-8 file, gzipped if its name says so, with any BOM removed and line ends as `\\n`."""
+    with reading(path) as stream:
+        content = io.BytesIO(read_at_most(stream, max_bytes, path)) if max_bytes else stream
+        with io.TextIOWrapper(content, encoding="utf-8-sig") as text:
+            return text.read()
 
 
 def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
@@ -32,10 +78,37 @@ def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
     return ((number, line) for number, line in enumerate(read_text(path).split("\n"), 1) if line.strip())
 
 
+def parse_json(text: str) -> Any:
+    """A value that can be written out again. Otherwise raises JSONDecodeError."""
+    try:
+        value = json.loads(text)
+        if text.count("[") + text.count("{") > MAX_JSON_DEPTH:
+            _check_depth(value)
+        json.dumps(value, ensure_ascii=False).encode()
+        return value
+    except json.JSONDecodeError:
+        raise
+    except RecursionError:
+        reason = f"it is nested over {MAX_JSON_DEPTH} deep"
+    except UnicodeEncodeError:  # Half of a surrogate pair.
+        reason = "it cannot be stored as UTF-8"
+    except ValueError:
+        reason = "a number has too many digits"
+    raise json.JSONDecodeError(reason, text, 0)
+
+
+def _check_depth(value: Any, depth: int = 1) -> None:
+    if isinstance(value, dict | list):
+        if depth > MAX_JSON_DEPTH:
+            raise RecursionError
+        for item in value.values() if isinstance(value, dict) else value:
+            _check_depth(item, depth + 1)
+
+
 def read_json(path: Path) -> dict[str, Any]:
     """A file that holds one JSON object."""
     try:
-        value = json.loads(read_text(path))
+        value = parse_json(read_text(path, MAX_JSON_BYTES))
     except json.JSONDecodeError as error:
         raise UserError(f"{path}:{error.lineno}: not valid JSON ({error.msg}).") from None
     if not isinstance(value, dict):

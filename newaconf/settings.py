@@ -14,14 +14,35 @@ from newaconf.errors import UserError, suggest
 
 Settings = TypeVar("Settings")
 
+MAX_YAML_BYTES = 2 << 20
+MAX_YAML_VALUES = 100_000
+_MAX_INT_CHARACTERS = 100
+_MAX_INT = 2**63 - 1
+
 _UNSET = (None, "auto", "none")
 _KIND_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key. PyYAML would keep the last, and lose a whole section without a word."""
+    def __init__(self, text: str | bytes) -> None:
+        super().__init__(text)
+        self._values = 0.0
+        self._values_by_anchor: dict[str | None, float] = {}
+
+    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+        """An alias counts as all that it stands for, since a few lines of them can double without end."""
+        event, before = self.peek_event(), self._values
+        is_alias = isinstance(event, yaml.AliasEvent)
+        node = super().compose_node(parent, index)
+        self._values += self._values_by_anchor.get(event.anchor, math.inf) if is_alias else 1
+        if self._values > MAX_YAML_VALUES:
+            problem = f"it has over {MAX_YAML_VALUES:,} values, or contains itself"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)
+        self._values_by_anchor[event.anchor] = self._values - before
+        return node
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        """Refuses a repeated key. PyYAML would keep the last, and lose a whole section without a word."""
         seen = set()
         for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
             if key.value in seen:
@@ -33,6 +54,8 @@ class _Loader(yaml.SafeLoader):
 
 
 def _construct_int(loader: _Loader, node: yaml.ScalarNode) -> int:
+    if len(node.value) > _MAX_INT_CHARACTERS:
+        raise yaml.MarkedYAMLError(problem="a number has too many digits", problem_mark=node.start_mark)
     return int(node.value) if node.value.isdigit() else loader.construct_yaml_int(node)  # 010 is not octal.
 
 
@@ -42,7 +65,9 @@ _Loader.add_constructor("tag:yaml.org,2002:int", _construct_int)
 def parse_yaml(text: str | bytes, source: object) -> Any:
     try:
         return yaml.load(text, _Loader)
-    except (yaml.YAMLError, ValueError, LookupError, AttributeError, RecursionError) as error:
+    except RecursionError:
+        raise UserError(f"{source}: not valid YAML (it is nested too deeply).") from None
+    except Exception as error:  # A tag on the wrong kind of value can raise anything.
         mark = getattr(error, "problem_mark", None)
         where = f"{source}:{mark.line + 1}" if mark else source
         raise UserError(f"{where}: not valid YAML ({getattr(error, 'problem', None) or error}).") from None
@@ -79,6 +104,12 @@ def require_at_least(minimum: float, settings: object, *names: str) -> None:
         require(value is None or value >= minimum, f"'{name}' must be at least {minimum}, not {value}.")
 
 
+def require_at_most(maximum: int, settings: object, *names: str) -> None:
+    for name in names:
+        value = getattr(settings, name)
+        require(value is None or value <= maximum, f"'{name}' must be at most {maximum}, not {value}.")
+
+
 def _convert(kind: Any, value: Any, key: str) -> Any:
     if get_origin(kind) in (Union, UnionType):
         (present,) = (option for option in get_args(kind) if option is not NoneType)
@@ -95,6 +126,8 @@ def _convert(kind: Any, value: Any, key: str) -> Any:
             value = float(value)
     if type(value) is not kind or (kind is float and not math.isfinite(value)):
         raise UserError(f"'{key}' must be {_KIND_NAMES[kind]}, not {reprlib.repr(value)}.")
+    if kind is int and abs(value) > _MAX_INT:
+        raise UserError(f"'{key}' is too large: {reprlib.repr(value)}.")
     return value
 
 
@@ -109,4 +142,7 @@ def _convert_section(kind: Any, values: Any, key: str) -> Any:
             ]
             hint = f"Did you mean '{nested[0]}'?" if nested else suggest(str(name), kinds)
             raise UserError(f"unknown key '{prefix}{name}'. {hint}")
+    for field in dataclasses.fields(kind):
+        is_needed = field.default is field.default_factory is dataclasses.MISSING
+        require(field.name in values or not is_needed, f"'{prefix}{field.name}' is missing.")
     return kind(**{name: _convert(kinds[name], value, prefix + name) for name, value in values.items()})

@@ -5,6 +5,7 @@ Each command imports what it needs when it runs, so that `--help` does not wait 
 
 import logging
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -46,9 +47,12 @@ class _StandardError(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         label = "" if record.levelno <= logging.INFO else f"{record.levelname.lower()}: "
-        print(f"{label}{record.getMessage()}", file=sys.stderr)
+        message = _CONTROLS.sub(lambda match: repr(match[0])[1:-1], record.getMessage())
+        print(f"{label}{message}", file=sys.stderr)
 
 
+# Messages quote files, and a terminal would obey these.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _handler = _StandardError()
 _HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage")
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from newaconf.audio.read import Clip
 from newaconf.errors import UserError
-from newaconf.files import check_writable, file_sha256, numbered_lines
+from newaconf.files import check_writable, file_sha256, numbered_lines, parse_json
 
 MANIFEST_SUFFIXES = (".jsonl", ".json")
 
@@ -53,11 +53,11 @@ def read_rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
     for number, line in numbered_lines(path):
         where = f"{path}:{number}"
         try:
-            row = json.loads(line)
-            json.dumps(row, ensure_ascii=False).encode()  # Half of a surrogate pair could not be written out.
-        except (ValueError, RecursionError) as error:
-            reason = getattr(error, "msg", "it cannot be stored as UTF-8")
-            raise UserError(f"{where}: not valid JSON ({reason}). Write one object on each line.") from None
+            row = parse_json(line)
+        except json.JSONDecodeError as error:
+            raise UserError(
+                f"{where}: not valid JSON ({error.msg}). Write one object on each line."
+            ) from None
         if not isinstance(row, dict):
             raise UserError(
                 f"{where}: not a JSON object. Write one object on each line, with no list around."

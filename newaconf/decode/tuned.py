@@ -25,6 +25,7 @@ def recall_settings(lm: Path, model: Model) -> dict[Head, SearchSettings]:
     """The choice for each head of these very weights that was tuned with this very language model."""
     stored = _stored(lm)
     by_head = stored.get(_key(lm, model), {}) if stored else {}
+    settings.require(isinstance(by_head, dict), f"{tuning_path(lm)} is damaged. Run `newaconf tune` again.")
     heads = (head for head in model.config.heads if head in by_head)
     return {head: settings.build(SearchSettings, by_head[head], tuning_path(lm)) for head in heads}
 

@@ -11,7 +11,7 @@ from newaconf.errors import UserError
 from newaconf.formats.elan import ASSOCIATION
 from newaconf.formats.located_xml import LocatedXml
 from newaconf.formats.media import MediaLink
-from newaconf.formats.tiers import Annotation, Tier
+from newaconf.formats.tiers import MAX_TIERS, Annotation, Tier
 
 Target = TypeVar("Target")
 
@@ -62,7 +62,9 @@ class Eaf:
 
     def _read_tiers(self) -> list[Tier]:
         children = defaultdict(list)
-        for element in self.xml.root.iterfind("TIER"):
+        for count, element in enumerate(self.xml.root.iterfind("TIER"), 1):
+            if count > MAX_TIERS:
+                raise self._fault(element, f"there are over {MAX_TIERS:,} tiers")
             children[element.get("PARENT_REF") or None].append(element)
         tiers = [self._tier(element, None) for element in children.pop(None, [])]
         for parent in tiers:  # It grows as it is walked.

@@ -9,7 +9,10 @@ from xml.parsers import expat
 from xml.sax.saxutils import escape, quoteattr
 
 from newaconf.errors import UserError
+from newaconf.files import read_bytes
+from newaconf.formats.tiers import MAX_FILE_BYTES
 
+_MAX_ELEMENTS = 1_000_000
 _TAG_NAME = re.compile(rb"<[^\s/>]+")
 _ATTRIBUTE = re.compile(rb"""\s+(?P<name>[^\s=/>]+)\s*=\s*(?P<value>"[^"]*"|'[^']*')""")
 
@@ -28,13 +31,14 @@ class LocatedXml:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._data = path.read_bytes()
+        self._data = read_bytes(path, MAX_FILE_BYTES)
         self._opened: dict[Element, tuple[int, int]] = {}
         self._closed: dict[Element, int] = {}
         try:
-            self._data.decode()
+            if "\0" in self._data.decode()[:4]:  # expat would read it as UTF-16, and edits would spoil it.
+                raise UnicodeError
             self.root = self._parse()
-        except UnicodeDecodeError:
+        except UnicodeError:
             raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
         except expat.ExpatError as error:
             reason = expat.ErrorString(error.code)
@@ -77,6 +81,8 @@ class LocatedXml:
         parser, builder = expat.ParserCreate(), TreeBuilder()
 
         def start(tag: str, attributes: dict[str, str]) -> None:
+            if len(self._opened) == _MAX_ELEMENTS:
+                raise UserError(f"{self.path} has over {_MAX_ELEMENTS:,} elements. Divide it in ELAN.")
             self._opened[builder.start(tag, attributes)] = parser.CurrentLineNumber, parser.CurrentByteIndex
 
         def end(tag: str) -> None:

@@ -9,8 +9,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from newaconf.errors import UserError
+from newaconf.files import read_bytes
 from newaconf.formats.draft import Label, lay_out, milliseconds
-from newaconf.formats.tiers import Annotation, Tier
+from newaconf.formats.tiers import MAX_FILE_BYTES, MAX_TIERS, Annotation, Tier
 from newaconf.formats.timed import Segment
 
 logger = logging.getLogger(__name__)
@@ -74,14 +75,16 @@ def read_textgrid(path: Path) -> list[Tier]:
     start, _ = values.number(), values.number()
     if start > 0:
         logger.warning("%s starts at %g s. Its times are taken from the start of the recording.", path, start)
-    tiers = [_read_tier(values) for _ in range(values.count())]
+    if (count := values.count()) > MAX_TIERS:
+        raise values.fault(f"there are over {MAX_TIERS:,} tiers")
+    tiers = [_read_tier(values) for _ in range(count)]
     if values.take():
         raise values.fault("there is more than the sizes above announce")
     return tiers
 
 
 def _decode(path: Path) -> str:
-    data = path.read_bytes()
+    data = read_bytes(path, MAX_FILE_BYTES)
     if data.startswith(b"ooBinaryFile"):
         raise UserError(f"{path} is a binary TextGrid. {_CURE}")
     is_utf16 = data.startswith((codecs.BOM_UTF16_BE, codecs.BOM_UTF16_LE))

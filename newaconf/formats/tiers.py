@@ -9,6 +9,9 @@ from pathlib import Path
 from newaconf.audio.read import Clip
 from newaconf.formats.draft import one_line
 
+MAX_FILE_BYTES = 128 << 20
+MAX_TIERS = 1000
+
 _SAMPLE_CHARACTERS = 40
 
 

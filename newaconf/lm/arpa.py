@@ -1,44 +1,41 @@
 """Reading ARPA files, as KenLM, SRILM and IRSTLM write them."""
 
 import codecs
-import gzip
 import re
-import zlib
 from array import array
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from functools import partial
 from itertools import count
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
 from newaconf.errors import UserError
+from newaconf.files import reading
 from newaconf.lm.ngrams import END_ID, SPECIAL_UNITS, START_ID, UNKNOWN_ID, NGrams, Order
 
 NEVER = -99.0  # ARPA's log10 of zero.
+MAX_ORDER = 32
+_MAX_LINE_BYTES = 1 << 20
 _HIGHEST_LOG_PROB = 1e-3  # IRSTLM rounds some certainties to just over zero.
 _HEADER_LINE = re.compile(rb"ngram\s+(\d{1,3})\s*=\s*(\d{1,18})")
 
 
 def read_arpa(path: Path) -> NGrams:
     """The model in a file, gzipped if its name says so. A missing <unk> is as likely as the rarest word."""
-    opener = gzip.open if path.suffix == ".gz" else open
-    try:
-        # As bytes, because only ASCII spaces part the fields: a word may hold a no-break space.
-        with opener(path, "rb") as stream:
-            return _Parser(path, stream).model()
-    except UnicodeDecodeError:
-        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    except (OSError, EOFError, zlib.error) as error:
-        raise UserError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
+    # As bytes, because only ASCII spaces part the fields: a word may hold a no-break space.
+    with reading(path) as stream:
+        return _Parser(path, stream).model()
 
 
 class _Parser:
     """Each part of the file is read up to the marker that opens the next, such as `\\2-grams:`."""
 
-    def __init__(self, path: Path, lines: Iterable[bytes]) -> None:
+    def __init__(self, path: Path, stream: IO[bytes]) -> None:
         self.path = path
-        self.lines = enumerate(lines, 1)
+        self.lines = self._lines(stream)
         self.number, self.marker = 0, b""  # The last of each that was read.
 
     def model(self) -> NGrams:
@@ -56,15 +53,15 @@ class _Parser:
 
     def _header(self) -> list[int]:
         """The number of n-grams of each length, as the file claims them."""
-        starts = (n for n, line in self.lines if line.removeprefix(codecs.BOM_UTF8).strip() == b"\\data\\")
-        self.number = next(starts, 0)
-        if not self.number:
+        if not any(line.removeprefix(codecs.BOM_UTF8).strip() == b"\\data\\" for line in self.lines):
             raise UserError(f"{self.path} is not an ARPA file in UTF-8: it has no \\data\\ line.")
         counts: list[int] = []
         for fields in self._rows():
             entry = _HEADER_LINE.fullmatch(b" ".join(fields))
             if not entry or int(entry[1]) != len(counts) + 1:
                 raise self._fault(f"expected 'ngram {len(counts) + 1}=COUNT'")
+            if len(counts) == MAX_ORDER:
+                raise self._fault(f"the order is over {MAX_ORDER}")
             counts.append(int(entry[2]))
         if not counts:
             raise self._fault("the header counts no n-grams")
@@ -111,14 +108,20 @@ class _Parser:
 
     def _rows(self) -> Iterator[list[bytes]]:
         """The fields of each line that is not blank, up to the next marker."""
-        for number, line in self.lines:
-            self.number, fields = number, line.split()
+        for fields in map(bytes.split, self.lines):
             if fields and fields[0].startswith(b"\\"):
                 self.marker = fields[0]
                 return
             if fields:
                 yield fields
         raise self._fault("the file is cut off before \\end\\")
+
+    def _lines(self, stream: IO[bytes]) -> Iterator[bytes]:
+        for line in iter(partial(stream.readline, _MAX_LINE_BYTES + 1), b""):
+            self.number += 1
+            if len(line) > _MAX_LINE_BYTES:
+                raise self._fault("the line is longer than 1 MiB")
+            yield line
 
     def _expect(self, marker: str) -> None:
         if self.marker != marker.encode():

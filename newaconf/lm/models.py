@@ -11,6 +11,7 @@ from newaconf.errors import UserError
 from newaconf.lm.arpa import read_arpa
 from newaconf.lm.ngrams import SPECIAL_UNITS, UNKNOWN_ID, NGrams
 from newaconf.lm.tables import build_tables
+from newaconf.text.normalise import MAX_WORD_CHARACTERS
 
 _KENLM_MAGIC = b"mmap lm "
 
@@ -64,7 +65,14 @@ def load_language_model(path: Path) -> LanguageModel:
         is_binary = stream.read(len(_KENLM_MAGIC)) == _KENLM_MAGIC
     ngrams = None if is_binary else read_arpa(path)
     try:
-        return KenlmModel(path) if ngrams is None else TableModel(ngrams)
+        model: LanguageModel = KenlmModel(path) if ngrams is None else TableModel(ngrams)
+        if (
+            max(map(len, model.unigrams)) > MAX_WORD_CHARACTERS
+        ):  # A search lists every beginning of each word.
+            raise UserError(
+                f"a word has over {MAX_WORD_CHARACTERS:,} characters. Estimate it without that one."
+            )
+        return model
     except UserError as error:
         raise UserError(f"Cannot use {path}: {error}") from None
 

@@ -4,12 +4,15 @@ from dataclasses import dataclass
 from typing import Literal
 
 from newaconf.audio.read import HIGHEST_RATE, LOWEST_RATE
-from newaconf.settings import require, require_at_least
+from newaconf.settings import require, require_at_least, require_at_most
 from newaconf.text.normalise import TextConfig
 
 Head = Literal["ctc", "rnnt"]
 
 MAX_LAYERS = 256
+MAX_HEADS = 64
+MAX_MELS = 512
+MAX_FFT_SIZE = 8192
 MAX_SYMBOLS = 100
 MAX_FRAMES_PER_SECOND = 200
 
@@ -32,6 +35,8 @@ class FrontendConfig:
 
     def __post_init__(self) -> None:
         require_at_least(1, self, "mels")
+        require_at_most(MAX_MELS, self, "mels")
+        require_at_most(MAX_FFT_SIZE, self, "fft_size")
         require_at_least(self.sample_rate / MAX_FRAMES_PER_SECOND, self, "hop")
         require(
             LOWEST_RATE <= self.sample_rate <= HIGHEST_RATE,
@@ -60,7 +65,8 @@ class EncoderConfig:
         require_at_least(
             1, self, "layers", "width", "heads", "feed_forward_factor", "kernel_size", "subsampling_channels"
         )
-        require(self.layers <= MAX_LAYERS, f"'layers' must be at most {MAX_LAYERS}, not {self.layers}.")
+        require_at_most(MAX_LAYERS, self, "layers")
+        require_at_most(MAX_HEADS, self, "heads")
         require(self.width % 2 == self.width % self.heads == 0, "'width' must be even and divide by 'heads'.")
         require(self.kernel_size % 2 == 1, "'kernel_size' must be odd.")
         require(
@@ -86,8 +92,8 @@ class TransducerConfig:
 
     def __post_init__(self) -> None:
         require_at_least(1, self, "predictor_width", "predictor_layers", "joint_width", "max_symbols")
-        require(self.predictor_layers <= MAX_LAYERS, f"'predictor_layers' must be at most {MAX_LAYERS}.")
-        require(self.max_symbols <= MAX_SYMBOLS, f"'max_symbols' must be at most {MAX_SYMBOLS}.")
+        require_at_most(MAX_LAYERS, self, "predictor_layers")
+        require_at_most(MAX_SYMBOLS, self, "max_symbols")
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,15 @@ class Model(nn.Module):
         self.danda_head = None if threshold is None else DandaHead(width, threshold)
 
     @classmethod
+    def outline(cls, config: ModelConfig, tokenizer: Tokenizer, source: object) -> Self:
+        """A model with shapes but no values, so that nothing is allocated for unchecked sizes."""
+        try:
+            with torch.device("meta"):
+                return cls(config, tokenizer)
+        except (RuntimeError, TypeError, OverflowError):
+            raise UserError(f"{source}: its configuration describes a model too large to exist.") from None
+
+    @classmethod
     def from_weights(
         cls,
         config: ModelConfig,
@@ -42,11 +51,7 @@ class Model(nn.Module):
         `stored_name` gives the key in `weights` for each of the model's own names. Axes of size one may
         differ, since a convolution that is one frame wide is a linear layer.
         """
-        try:
-            with torch.device("meta"):  # Nothing is allocated for sizes that the weights do not bear out.
-                model = cls(config, tokenizer)
-        except (RuntimeError, TypeError, OverflowError):
-            raise UserError(f"{source}: its configuration describes a model too large to exist.") from None
+        model = cls.outline(config, tokenizer, source)
         slots = model.state_dict()
         _check_weights(weights, {stored_name(name): slot for name, slot in slots.items()}, source)
         filled = {

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from newaconf.settings import require, require_at_least
+from newaconf.settings import require, require_at_least, require_at_most
+
+_MAX_MASKS = 1000
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,7 @@ class SpecAugmentConfig:
 
     def __post_init__(self) -> None:
         require_at_least(0, self, "frequency_masks", "frequency_width", "time_masks", "time_width")
+        require_at_most(_MAX_MASKS, self, "frequency_masks", "time_masks")
         require(0 <= self.time_share <= 1, "'time_share' must be from 0 to 1.")
 
 

@@ -12,6 +12,7 @@ from newaconf.errors import UserError, first_line
 from newaconf.files import read_json
 from newaconf.model.weights import refuse_faults
 from newaconf.model.whisper import Whisper
+from newaconf.model.whisper_claims import check_settings, check_size, check_tokens
 from newaconf.settings import require
 
 _CONFIG_FILE, _GENERATION_FILE = "config.json", "generation_config.json"
@@ -34,11 +35,13 @@ def is_whisper(folder: Path) -> bool:
 def load_whisper(folder: Path, language: str | None = None) -> Whisper:
     """The model in float32, ready for inference."""
     _check_files(folder)
-    from transformers import WhisperForConditionalGeneration, WhisperProcessor
+    check_settings(folder)
+    from transformers import WhisperConfig, WhisperForConditionalGeneration, WhisperProcessor
 
     try:
         with _quiet():
-            processor = WhisperProcessor.from_pretrained(folder)
+            check_size(WhisperConfig.from_pretrained(folder), folder)
+            processor = WhisperProcessor.from_pretrained(folder, trust_remote_code=False)
             network, report = WhisperForConditionalGeneration.from_pretrained(
                 folder,
                 dtype=torch.float32,
@@ -91,6 +94,7 @@ def _check_parts(network: Any, processor: Any, report: dict[str, Any], folder: P
     cure = "Copy it from the Whisper that this one was trained from."
     for key in ("lang_to_id", "task_to_id", "no_timestamps_token_id", "decoder_start_token_id"):
         require(bool(getattr(generation, key, None)), f"{folder / _GENERATION_FILE} has no '{key}'. {cure}")
+    check_tokens(generation, config.vocab_size, folder / _GENERATION_FILE)
     require(
         processor.tokenizer.convert_tokens_to_ids("<|notimestamps|>") == generation.no_timestamps_token_id,
         f"The tokenizer in {folder} is not this model's. {cure}",

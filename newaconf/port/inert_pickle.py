@@ -1,119 +1,172 @@
-"""Reading what `torch.save` wrote, without running it.
+"""Reading a pickle without running it.
 
-The pickle may rebuild tensors and plain containers. Every other name in it becomes a `Placeholder`,
-which only records what it is given: nothing is imported, and nothing that the file names is called.
+The pickle may rebuild plain containers and say where tensors lie. Every other name in it becomes a
+`Placeholder`: nothing is imported or called. Python's own unpickler is not used, because even with no names
+to call, a few bytes can make it allocate any amount, or hash a tuple of any depth.
 """
 
-import math
-import pickle
-import zipfile
-from collections import OrderedDict
-from dataclasses import dataclass
-from typing import IO, Any, Self
+import pickletools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
 
-import torch
-from torch import Tensor
+MAX_STEPS = 2_000_000
+MAX_VALUES = 1_000_000
+_CHARACTERS_PER_VALUE = 16
+_MAX_NAME_CHARACTERS = 40
+_MAX_AXES = 8
 
-from newaconf.errors import UserError
-
-_STORAGE_TYPES = {
-    "BFloat16Storage": torch.bfloat16,
-    "BoolStorage": torch.bool,
-    "ByteStorage": torch.uint8,
-    "DoubleStorage": torch.float64,
-    "FloatStorage": torch.float32,
-    "HalfStorage": torch.float16,
-    "IntStorage": torch.int32,
-    "LongStorage": torch.int64,
-}
+_CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
+_LITERALS = {"BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "BINUNICODE", "SHORT_BINUNICODE"}
+_LITERALS |= {"BINBYTES", "SHORT_BINBYTES"}
 
 
+@dataclass(eq=False)
 class Placeholder:
-    """Stands in for any class or function that the pickle names, and for whatever that would return."""
+    """Stands in for a class or function that the pickle names, or for whatever that would return."""
 
-    state: Any = None
+    name: str = ""
+    state: Any = field(default=None, repr=False)
 
-    def __new__(cls, *_: Any, **__: Any) -> Self:
-        return super().__new__(cls)
 
-    def __call__(self, *_: Any, **__: Any) -> Self:
-        return self
+@dataclass(frozen=True)
+class Storage:
+    """`kind` is torch's name for it, such as `torch.FloatStorage`."""
 
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
-
-    def _ignore(self, *_: Any) -> None:
-        """Accept the items that a pickle adds to a container."""
-
-    __setitem__ = append = extend = add = _ignore
+    kind: str
+    key: str = field(repr=False)
 
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """Where a tensor lies in the file. It is read only if it is wanted, as optimiser state is not."""
+    """Where a tensor lies in the file. It is read only if it is wanted, as optimiser state may not be."""
 
-    member: str
-    dtype: torch.dtype
+    storage: Storage
     offset: int
     shape: tuple[int, ...]
     stride: tuple[int, ...]
 
 
-# The pure-Python unpickler, because the compiled one allocates a memo as large as the file claims.
-class _InertUnpickler(pickle._Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        # Each is made afresh, since a pickle can set attributes on whatever it is handed.
-        match module, name:
-            case "collections", "OrderedDict":
-                return lambda items=(): OrderedDict(items) if isinstance(items, list) else OrderedDict()
-            case "torch._utils", "_rebuild_tensor_v2":
-                return lambda storage, offset, shape, stride, *_: StoredTensor(
-                    storage[0], storage[1], offset, shape, stride
-                )
-            case "torch._utils", "_rebuild_parameter":
-                return lambda tensor, *_: tensor
-            case "torch", _ if name in _STORAGE_TYPES:
-                return _STORAGE_TYPES[name]
-        return type("Placeholder", (Placeholder,), {})
-
-    def persistent_load(self, identity: Any) -> tuple[str, torch.dtype]:
-        _, dtype, key, *_ = identity
-        return f"data/{key}", dtype
+def unpickle(data: bytes) -> Any:
+    """What a pickle of protocol 2 or later holds. A damaged one may raise anything."""
+    machine = _Machine()
+    for opcode, argument, _ in islice(pickletools.genops(data), MAX_STEPS):
+        if opcode.name == "STOP":
+            return machine.stack.pop()
+        machine.step(opcode.name, argument)
+    raise ValueError(f"its pickle has over {MAX_STEPS:,} steps")
 
 
-class TorchFile:
-    """`content` is the saved object, with a `StoredTensor` for each tensor; `read` fetches those."""
+def unfold(root: Any, replace: Callable[[Any], Any]) -> Any:
+    """A copy in which no container is shared, and each value is what `replace` makes of it.
 
-    def __init__(self, stream: IO[bytes], source: object) -> None:
-        self._source = source
-        self._unspent_bytes = stream.seek(0, 2)
-        try:
-            self._archive = zipfile.ZipFile(stream)
-            members = self._archive.infolist()
-            # torch.save never compresses, so the members cannot hold more than the file does.
-            if sum(member.file_size for member in members) > self._unspent_bytes:
-                raise ValueError("its members are compressed")
-            self._root = members[0].filename.partition("/")[0]
-            with self._archive.open(f"{self._root}/data.pkl") as pickled:
-                self.content = _InertUnpickler(pickled).load()
-        except Exception as error:  # A damaged pickle can raise anything.
-            raise self._damaged(error) from None
+    Sharing lets a small file describe a huge tree, or an endless one. Either raises RecursionError.
+    """
+    remaining = MAX_VALUES
 
-    def read(self, stored: StoredTensor) -> Tensor:
-        try:
-            # A stride of zero could make a few bytes claim any size. Tied weights are stored only once.
-            self._unspent_bytes -= math.prod(map(int, stored.shape)) * stored.dtype.itemsize // 2
-            if self._unspent_bytes < 0:
-                raise ValueError("its tensors are larger than the file")
-            data = bytearray(self._archive.read(f"{self._root}/{stored.member}"))
-            storage = torch.frombuffer(data, dtype=stored.dtype)
-            view = storage.as_strided(stored.shape, stored.stride, stored.offset)
-            return view.clone(memory_format=torch.contiguous_format)
-        except Exception as error:
-            raise self._damaged(error) from None
+    def copy(node: Any) -> Any:
+        nonlocal remaining
+        replaced = replace(node)
+        remaining -= 1 + (len(node) // _CHARACTERS_PER_VALUE if isinstance(node, str | bytes) else 0)
+        if remaining < 0:
+            raise RecursionError
+        if replaced is not node:
+            return copy(replaced)
+        if isinstance(node, dict):
+            return {copy(key): copy(value) for key, value in node.items()}
+        return type(node)(map(copy, node)) if isinstance(node, list | tuple) else node
 
-    def _damaged(self, error: Exception) -> UserError:
-        return UserError(
-            f"{self._source} is not a whole PyTorch checkpoint ({error}). "
-            "If it was downloaded, fetch it again."
-        )
+    return copy(root)
+
+
+class _Machine:
+    """Pickle's stack machine. No step costs more than the bytes that were read for it."""
+
+    def __init__(self) -> None:
+        self.stack: list[Any] = []
+        self._below_marks: list[list[Any]] = []
+        self._memo: dict[int, Any] = {}
+
+    def step(self, opcode: str, argument: Any) -> None:
+        match opcode:
+            case "PROTO" | "FRAME":
+                pass
+            case "BINPUT" | "LONG_BINPUT" | "MEMOIZE":
+                self._memo[len(self._memo) if argument is None else argument] = self.stack[-1]
+            case "MARK":
+                self._below_marks.append(self.stack)
+                self.stack = []
+            case "POP" | "POP_MARK":
+                self._take(1 if opcode == "POP" else None)
+            case "APPEND" | "APPENDS" | "ADDITEMS":
+                items = self._take(1 if opcode == "APPEND" else None)
+                if not isinstance(self.stack[-1], Placeholder):
+                    self.stack[-1].extend(items)
+            case "SETITEM" | "SETITEMS":
+                items = self._take(2 if opcode == "SETITEM" else None)
+                if not isinstance(self.stack[-1], Placeholder):
+                    self.stack[-1].update(zip(map(_as_key, items[::2]), items[1::2], strict=True))
+            case "BUILD":
+                state = self.stack.pop()
+                if isinstance(self.stack[-1], Placeholder):
+                    self.stack[-1].state = state
+            case _:
+                value = self._value(opcode, argument)  # First, since it may put another stack in place.
+                self.stack.append(value)
+
+    def _value(self, opcode: str, argument: Any) -> Any:
+        match opcode:
+            case _ if opcode in _LITERALS:
+                return argument
+            case _ if opcode in _CONSTANTS:
+                return _CONSTANTS[opcode]
+            case "BINGET" | "LONG_BINGET":
+                return self._memo[argument]
+            case "EMPTY_DICT":
+                return {}
+            case "EMPTY_LIST":
+                return []
+            case "TUPLE" | "TUPLE1" | "TUPLE2" | "TUPLE3":
+                return tuple(self._take(None if opcode == "TUPLE" else int(opcode[-1])))
+            case "GLOBAL" | "STACK_GLOBAL":
+                parts = argument.split(" ", 1) if argument else self._take(2)
+                return Placeholder(".".join(part[:_MAX_NAME_CHARACTERS] for part in parts))
+            case "REDUCE" | "NEWOBJ":
+                return _instead_of_calling(*self._take(2))
+            case "EMPTY_SET" | "FROZENSET" | "NEWOBJ_EX":
+                self._take({"EMPTY_SET": 0, "FROZENSET": None, "NEWOBJ_EX": 3}[opcode])
+                return Placeholder()
+            case "BINPERSID":
+                match self.stack.pop():
+                    case ("storage", Placeholder(name=kind), str(key), *_):
+                        return Storage(kind, key)
+        raise ValueError(f"its pickle has a step, {opcode}, that torch.save does not write")
+
+    def _take(self, count: int | None) -> list[Any]:
+        """Remove the top `count` values, or all since the last mark."""
+        if count is not None:
+            return [self.stack.pop() for _ in range(count)][::-1]
+        taken, self.stack = self.stack, self._below_marks.pop()
+        return taken
+
+
+def _instead_of_calling(function: Placeholder, arguments: Any) -> Any:
+    match function.name, arguments:
+        case "collections.OrderedDict", ():
+            return {}
+        case "torch._utils._rebuild_parameter", (StoredTensor() as tensor, *_):
+            return tensor
+        case "torch._utils._rebuild_tensor_v2", (Storage() as storage, int(offset), shape, stride, *_):
+            if all(len(axes) <= _MAX_AXES and all(map(_is_index, axes)) for axes in (shape, stride)):
+                return StoredTensor(storage, offset, tuple(shape), tuple(stride))
+    return Placeholder()
+
+
+def _as_key(key: Any) -> Any:
+    """Any other key could be made slow to hash, or to collide with the rest."""
+    return key if isinstance(key, str) or _is_index(key) else Placeholder()
+
+
+def _is_index(value: Any) -> bool:
+    return isinstance(value, int) and 0 <= value < 1 << 48

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from functools import cache
 
 import torch
 
@@ -57,16 +58,17 @@ def keep_language(checkpoint: Checkpoint, language: str | None) -> tuple[Checkpo
 
 def _tokenizer_sections(checkpoint: Checkpoint) -> dict[str, object]:
     sections = Section(checkpoint.config, "tokenizer").take("langs")
-    if not isinstance(sections, dict) or not sections:
+    if not isinstance(sections, dict) or not sections or not all(isinstance(key, str) for key in sections):
         raise UserError("tokenizer.langs lists no languages.")
     return sections
 
 
 def _tokenizers(checkpoint: Checkpoint) -> dict[str, Tokenizer]:
     sections, tokenizers = _tokenizer_sections(checkpoint), {}
+    load = cache(lambda member: Tokenizer(checkpoint.attachments[member], member))  # Many may name one file.
     for language in sections:
         member = str(Section(sections, language).take("model_path")).removeprefix("nemo:")
         if member not in checkpoint.attachments:
             raise UserError(f"it does not hold the tokenizer of '{language}'. Give the .nemo archive.")
-        tokenizers[language] = Tokenizer(checkpoint.attachments[member], member)
+        tokenizers[language] = load(member)
     return tokenizers

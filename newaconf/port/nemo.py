@@ -33,7 +33,7 @@ def port_nemo(path: Path, language: str | None = None, tokenizer_path: Path | No
             checkpoint, tokenizer = keep_language(checkpoint, language)
         else:
             is_kriti, tokenizer = False, _tokenizer(checkpoint, tokenizer_path)
-    except UserError as error:
+    except (UserError, UnicodeEncodeError) as error:  # YAML and pickles can hold half of a surrogate pair.
         raise UserError(f"Cannot port {path}: {error}") from None
 
     config = settings.build(ModelConfig, values | {"source_sha256": file_sha256(path)}, path)

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from packaging.version import InvalidVersion, Version
+from packaging.version import Version
 
 from newaconf.errors import UserError
 from newaconf.port.nemo_section import Section
@@ -28,7 +28,7 @@ def model_settings(config: Mapping[str, Any], tensor_names: Collection[str]) -> 
 def _edges(nemo_version: Any) -> str:
     try:
         release = Version(str(nemo_version)).release
-    except InvalidVersion:
+    except ValueError:
         raise UserError(
             f"its nemo_version is {nemo_version!r}, so it is not known which front end it was trained with."
         ) from None

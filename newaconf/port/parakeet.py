@@ -46,22 +46,24 @@ def port_parakeet(folder: Path) -> Model:
         ids = read_json(folder / _PIECES_FILE)["model"]["vocab"]
         pieces = sorted(ids, key=ids.get)[: stored["pad_token_id"]]
         tokenizer = Tokenizer.from_pieces(pieces, "bpe")
-    except (UserError, KeyError, TypeError, AttributeError, ZeroDivisionError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, ArithmeticError) as error:
         raise UserError(f"Cannot port {folder}: {error}") from None
     config = settings.build(
         ModelConfig, values | {"source_sha256": file_sha256(folder / WEIGHTS_FILE)}, folder
     )
 
-    def stored_name(name: str) -> str:
-        name = nemo_name(name)
-        for nemo, theirs in _NEMO_TO_TRANSFORMERS.items():
-            name = name.replace(nemo, theirs)
-        return name
-
     # transformers computes the window and the filters, and does not store them.
     for name, tensor in LogMel(config.frontend).state_dict(prefix="frontend.").items():
         tensors[stored_name(name)] = tensor
     return Model.from_weights(config, tokenizer, tensors, folder, stored_name)
+
+
+def stored_name(name: str) -> str:
+    """What transformers calls one of our tensors."""
+    name = nemo_name(name)
+    for nemo, theirs in _NEMO_TO_TRANSFORMERS.items():
+        name = name.replace(nemo, theirs)
+    return name
 
 
 def _frontend(section: Section) -> dict[str, object]:

@@ -2,8 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from difflib import SequenceMatcher
-from itertools import groupby, product
+from itertools import groupby, islice, pairwise, product
 from typing import NamedTuple
+
+import jiwer
+
+# Time and memory grow with the product of two lengths, so a long text is taken a stretch at a time.
+_MAX_CELLS = 100_000
+_STRETCH = 50
 
 _Cell = tuple[int, int]  # How many tokens of the reference, and of the hypothesis, have been paired.
 
@@ -25,6 +31,33 @@ def align(said: Sequence[str], heard: Sequence[str]) -> list[Pair]:
     jiwer counts as many edits, but breaks ties by position: after a merge it may pair each word with
     its neighbour, and call a correct word wrong.
     """
+    if len(said) * len(heard) <= _MAX_CELLS:
+        return _align_whole(said, heard)
+    return [
+        pair
+        for (i, j), (next_i, next_j) in pairwise(_cuts(said, heard))
+        for pair in _align_whole(said[i:next_i], heard[j:next_j])
+    ]
+
+
+def _cuts(said: Sequence[str], heard: Sequence[str]) -> Iterator[_Cell]:
+    """Cells along one alignment with the fewest edits, inside a run of correct tokens where there is one."""
+    numbers = {token: str(number) for number, token in enumerate((*said, *heard))}
+    texts = (" ".join(numbers[token] for token in tokens) for tokens in (said, heard))
+    i = j = since_cut = 0
+    yield i, j
+    for chunk in jiwer.process_words(*texts).alignments[0]:
+        for step in range(
+            max(chunk.ref_end_idx - chunk.ref_start_idx, chunk.hyp_end_idx - chunk.hyp_start_idx)
+        ):
+            if since_cut >= (_STRETCH if step and chunk.type == "equal" else 2 * _STRETCH):
+                yield i, j
+                since_cut = 0
+            i, j, since_cut = i + (chunk.type != "insert"), j + (chunk.type != "delete"), since_cut + 1
+    yield i, j
+
+
+def _align_whole(said: Sequence[str], heard: Sequence[str]) -> list[Pair]:
     edits = _edit_distances(said, heard)
     end = len(said), len(heard)
     # Backwards from the end, so that similarity, which is slow, is found only on the shortest paths.
@@ -47,8 +80,10 @@ def align(said: Sequence[str], heard: Sequence[str]) -> list[Pair]:
 
 
 def runs(pairs: Iterable[Pair]) -> Iterator[list[Pair]]:
-    """Neighbouring pairs that are all correct or all wrong."""
-    return (list(run) for _, run in groupby(pairs, key=lambda pair: pair.correct))
+    """Neighbouring pairs that are all correct or all wrong. A very long run comes in parts."""
+    for _, run in groupby(pairs, key=lambda pair: pair.correct):
+        while part := list(islice(run, 2 * _STRETCH)):
+            yield part
 
 
 def similarity(first: str, second: str) -> float:

@@ -8,6 +8,7 @@ from newaconf.audio.read import Clip
 from newaconf.data.manifest import read_rows, row_clip, row_speaker, text_field
 from newaconf.errors import UserError
 from newaconf.scoring.kinds import Segment, compare
+from newaconf.text.normalise import MAX_WORD_CHARACTERS
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,10 @@ def read_comparisons(path: Path, audio_folder: Path, function_words: Container[s
         reference = text_field(row, "text", where)
         hypothesis = "" if failure else text_field(row, "pred_text", where)
         clip = row_clip(row, audio_folder, where) if row.get("audio_filepath") else None
+        if any(len(word) > MAX_WORD_CHARACTERS for word in f"{reference} {hypothesis}".split()):
+            raise UserError(
+                f"{where}: a word has over {MAX_WORD_CHARACTERS:,} characters. Mend or remove the row."
+            )
         segments = compare(reference, hypothesis, function_words)
         cut_short = bool(row.get("cut_short"))
         comparisons.append(

@@ -6,7 +6,7 @@ from typing import Self
 
 import regex
 
-from newaconf.text.normalise import TextConfig, foreign_characters, normalise
+from newaconf.text.normalise import MAX_WORD_CHARACTERS, TextConfig, foreign_characters, normalise
 from newaconf.text.tokenizer import WORD_START
 
 DANDA = "।"
@@ -53,6 +53,8 @@ class Spelling:
         """
         if not any(map(str.isalnum, written)):
             return "no words"
+        if max(map(len, written.split())) > MAX_WORD_CHARACTERS:
+            return "an overlong word"
         if self.alphabet:
             return None if self.alphabet.issuperset(written) else "characters that the model cannot write"
         foreign = foreign_characters([written])

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 import regex
 
 VISARGA = "\u0903"
+# Searching for a word and comparing two both cost the square of its length.
+MAX_WORD_CHARACTERS = 1000
 
 # Format characters (ZWJ, ZWNJ, a stray BOM), controls other than white space, and Vedic accents.
 _UNSPOKEN = regex.compile(

@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 import sentencepiece
+from google.protobuf.message import DecodeError
 from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
 
 from newaconf.errors import UserError, first_few
+from newaconf.files import read_bytes
 from newaconf.text.normalise import foreign_characters
 
 logger = logging.getLogger(__name__)
@@ -18,6 +20,7 @@ WORD_START = "▁"
 UNKNOWN = "<unk>"
 DEFAULT_SIZE = 128
 MAX_SIZE = 100_000
+MAX_BYTES = 16 << 20
 
 TokenizerType = Literal["bpe", "unigram", "char"]
 
@@ -30,13 +33,17 @@ class Tokenizer:
         self._processor = sentencepiece.SentencePieceProcessor()
         try:
             self._processor.load_from_serialized_proto(serialised)
-        except RuntimeError:
+            self.pieces: tuple[str, ...] = tuple(
+                map(self._processor.id_to_piece, range(len(self._processor)))
+            )
+            self._processor.decode([self._processor.unk_id()])  # What stands for it may not be UTF-8 either.
+            ModelProto.FromString(serialised)  # It is stricter than sentencepiece's own parser.
+        except (RuntimeError, ValueError, DecodeError):
             raise UserError(f"{source} is not a SentencePiece model (a tokenizer.model file).") from None
-        self.pieces: tuple[str, ...] = tuple(map(self._processor.id_to_piece, range(len(self._processor))))
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        return cls(path.read_bytes(), path)
+        return cls(read_bytes(path, MAX_BYTES), path)
 
     @classmethod
     def from_pieces(cls, pieces: Sequence[str], kind: TokenizerType = "unigram") -> Self:

@@ -13,7 +13,7 @@ from newaconf.errors import UserError
 from newaconf.files import read_text
 from newaconf.model.config import EncoderConfig, FrontendConfig, TransducerConfig
 from newaconf.model.spec_augment import SpecAugmentConfig
-from newaconf.settings import require, require_at_least
+from newaconf.settings import require, require_at_least, require_at_most
 from newaconf.text.normalise import TextConfig
 from newaconf.text.tokenizer import TokenizerType
 
@@ -22,6 +22,8 @@ Part = TypeVar("Part")
 _PRESET_FOLDER = Path(__file__).parent / "presets"
 _LAID_OVER = {"cpu-hour": "scratch"}
 _SHAPE_SECTIONS = ("frontend", "encoder")
+_MAX_EPOCHS = 10_000
+_MAX_KEY_PARTS = 10
 
 
 @dataclass(frozen=True)
@@ -118,6 +120,7 @@ class TrainConfig:
     def __post_init__(self) -> None:
         require_at_least(1, self, "epochs", "batch_seconds", "batch_clips", "accumulate", "whisper_seconds")
         require_at_least(0, self, "seed", "min_clip_seconds")
+        require_at_most(_MAX_EPOCHS, self, "epochs")
         require(
             self.min_clip_seconds < self.max_clip_seconds <= MAX_CLIP_SECONDS,
             f"'max_clip_seconds' must be above 'min_clip_seconds' and at most {MAX_CLIP_SECONDS:g}.",
@@ -163,7 +166,7 @@ def load_config(
 
 
 def _read(path: Path) -> dict[str, Any]:
-    values = settings.parse_yaml(read_text(path), path) or {}
+    values = settings.parse_yaml(read_text(path, settings.MAX_YAML_BYTES), path) or {}
     require(isinstance(values, dict), f"{path} must hold 'key: value' settings.")
     return values
 
@@ -172,6 +175,6 @@ def _parse_assignment(assignment: str) -> dict[str, Any]:
     key, equals, text = assignment.partition("=")
     require(bool(equals), f"--set {assignment}: write it as key=value, such as optimiser.learning_rate=1e-4.")
     value = settings.parse_yaml(text, f"--set {assignment}")
-    for name in reversed(key.strip().split(".")):
+    for name in reversed(key.strip().split(".", _MAX_KEY_PARTS)):
         value = {name: value}
     return value

@@ -21,6 +21,7 @@ from newaconf.files import (
     write_atomically,
 )
 from newaconf.model.folder import CONFIG_FILE, TOKENIZER_FILE, WEIGHTS_FILE
+from newaconf.port.torch_file import TorchFile
 from newaconf.train.config import TrainConfig
 
 FORMAT_VERSION = 1
@@ -154,7 +155,8 @@ class RunFolder:
 
     def load(self) -> tuple[Progress, dict[str, Any]]:
         try:
-            state = torch.load(self.last, map_location="cpu", weights_only=True)
+            with self.last.open("rb") as stream:
+                state = TorchFile(stream, self.last).read_all()
             return Progress(**state.pop("progress")), state
         except Exception:  # A damaged pickle can raise anything.
             raise UserError(
@@ -175,8 +177,10 @@ class RunFolder:
         stored = read_json(self._identity)
         if stored.get("format_version") != FORMAT_VERSION:
             raise UserError(f"{self._identity} was not written by this release or an earlier one.")
+        if not all(isinstance(stored.get(key), dict) for key in ("inputs", "settings")):
+            raise UserError(f"{self._identity} is damaged. Copy it again, or train in a new folder.")
         inputs = {"number of processes": 1} | stored["inputs"]
-        defaults = stored.get("defaults", {} if inputs["pretrained model"] else _FIRST_SCRATCH_DEFAULTS)
+        defaults = stored.get("defaults", {} if inputs.get("pretrained model") else _FIRST_SCRATCH_DEFAULTS)
         # Rebuilt, so that a setting added since the run began takes the value that leaves it switched off.
         built = (settings.build(TrainConfig, each, self._identity) for each in (stored["settings"], defaults))
         return Settings(*built), inputs

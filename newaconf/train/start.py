@@ -22,6 +22,8 @@ from newaconf.train.whisper_learner import WhisperLearner
 
 logger = logging.getLogger(__name__)
 
+_MAX_PARAMETERS = 2_000_000_000
+
 
 def starting_learner(
     texts: Sequence[str], config: TrainConfig, pretrained: Model | Whisper | None, tokenizer_path: Path | None
@@ -54,14 +56,22 @@ def starting_model(
     if added := tokenizer.pieces[len(chosen) :]:
         logger.info("Added the characters that the tokenizer lacked: %s.", first_few(added, 20))
 
+    shape = _as_trained(
+        pretrained.config if pretrained else ModelConfig(config.frontend, config.encoder), config
+    )
+    size = Model.outline(shape, tokenizer, "This run").parameter_count()
+    require(
+        size <= _MAX_PARAMETERS,
+        f"The model would have {size:,} parameters, and the most is {_MAX_PARAMETERS:,}. Lower its widths.",
+    )
     torch.manual_seed(config.seed)
     if not pretrained:
-        return Model(_as_trained(ModelConfig(config.frontend, config.encoder), config), tokenizer)
+        return Model(shape, tokenizer)
     if pretrained.danda_head:
         logger.warning(
             "Dropping the danda head, since its encoder will change. `newaconf danda` fits a new one."
         )
-    return transfer(pretrained, _as_trained(pretrained.config, config), tokenizer)
+    return transfer(pretrained, shape, tokenizer)
 
 
 def _as_trained(model: ModelConfig, config: TrainConfig) -> ModelConfig:

@@ -32,7 +32,7 @@ def server(shop, tmp_path, monkeypatch):
             pass
 
     with HTTPServer(("127.0.0.1", 0), Handler) as http:
-        http.requests, http.status, http.cut_at = 0, 200, None
+        http.content, http.requests, http.status, http.cut_at = stream, 0, 200, None
         monkeypatch.setattr(
             download, "OPENSLR43_URL", f"http://127.0.0.1:{http.server_port}/ne_np_female.zip"
         )
@@ -50,6 +50,14 @@ def test_it_is_fetched_once_and_split_by_speaker(cli, shop, server, tmp_path):
     assert sorted(speaker for side in speakers for speaker in side) == ["0000", "0001", "0002", "0003"]
     assert all(row["text"].startswith('"क" nep_') for row in shop.rows())
     assert [path.parent.name for path in tmp_path.rglob("escaped.txt")] == ["openslr43"]
+
+
+def test_a_bomb_is_not_unpacked(cli, shop, server, tmp_path):
+    with zipfile.ZipFile(server.content, "a", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("zeros", bytes(40 << 20))
+    result = cli("prepare", "openslr43", shop.out)
+    assert (result.status, "over 100 times its size" in result.err) == (1, True)
+    assert not (tmp_path / "cache/newaconf/openslr43").exists()
 
 
 @pytest.mark.parametrize(("status", "cut_at"), [(403, 0), (200, 5000)], ids=["refused", "cut-short"])

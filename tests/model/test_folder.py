@@ -1,6 +1,7 @@
 import json
 
 import pytest
+import safetensors.torch
 import torch
 
 import newaconf
@@ -38,7 +39,9 @@ def test_another_model_replaces_it_only_when_asked(folder):
         ({"format_version": 99}, "Upgrade newaconf"),
         ({"encoder": {"layers": 10**9}}, "at most 256"),
         ({"encoder": {"layers": 2, "width": 2**20}}, "do not fit"),
-        ({"encoder": {"layers": 2, "width": 10**30}}, "too large to exist"),
+        ({"encoder": {"layers": 2, "width": 2**60}}, "too large to exist"),
+        ({"encoder": {"layers": 2, "width": 10**30}}, "'encoder.width' is too large"),
+        ({"encoder": {"width": 1024, "heads": 1024}}, "'heads' must be at most 64"),
         ({"encoder": {"layer": 2}}, "Did you mean 'layers'"),
     ],
 )
@@ -46,6 +49,15 @@ def test_a_configuration_that_does_not_fit_is_refused(folder, change, message):
     path = folder / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
     with pytest.raises(UserError, match=message):
+        load_model(folder)
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn, torch.complex64])
+def test_weights_that_would_change_meaning_as_floats_are_refused(folder, dtype):
+    weights = tiny_model().state_dict()
+    weights["ctc_head.bias"] = weights["ctc_head.bias"].to(dtype)
+    safetensors.torch.save_file(weights, folder / "model.safetensors")
+    with pytest.raises(UserError, match=r"not floats .*: ctc_head.bias"):
         load_model(folder)
 
 

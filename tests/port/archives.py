@@ -2,10 +2,14 @@
 
 import io
 import tarfile
+import zipfile
 from dataclasses import dataclass
 
 import torch
 import yaml
+
+from newaconf.port.nemo_weights import nemo_name
+from tests.helpers import tiny_model
 
 
 @dataclass
@@ -21,6 +25,30 @@ class Archive:
         config = yaml.safe_load(members.pop("./model_config.yaml"))
         return cls(config, torch.load(io.BytesIO(members.pop("./model_weights.ckpt"))), members)
 
+    @classmethod
+    def tiny(cls):
+        model = tiny_model(layers=1)
+        sizes = {
+            "n_layers": 1,
+            "d_model": 32,
+            "n_heads": 2,
+            "conv_kernel_size": 7,
+            "subsampling_conv_channels": 4,
+        }
+        config = {
+            "nemo_version": "2.5.0",
+            "preprocessor": {
+                "_target_": "AudioToMelSpectrogramPreprocessor",
+                "features": 80,
+                "window_size": 0.025,
+            },
+            "encoder": {"_target_": "ConformerEncoder", **sizes},
+            "decoder": {"_target_": "ConvASRDecoder", "vocabulary": list(model.tokenizer.pieces)},
+            "tokenizer": {"type": "bpe", "model_path": "nemo:a.model"},
+        }
+        tensors = {nemo_name(name): tensor for name, tensor in model.state_dict().items()}
+        return cls(config, tensors, {"./a.model": model.tokenizer.serialised})
+
     def write(self, path, mode="w"):
         weights = io.BytesIO()
         torch.save(self.tensors, weights)
@@ -32,6 +60,15 @@ class Archive:
                 member.size = len(content)
                 tar.addfile(member, io.BytesIO(content))
         return path
+
+
+def torch_zip(pickled, members=(), compression=zipfile.ZIP_STORED):
+    """The bytes of a file like torch.save's, around any pickle."""
+    stream = io.BytesIO()
+    with zipfile.ZipFile(stream, "w", compression) as archive:
+        for name, content in {"data.pkl": pickled, **dict(members)}.items():
+            archive.writestr(f"archive/{name}", content)
+    return stream.getvalue()
 
 
 def tensors_from_keys(path):

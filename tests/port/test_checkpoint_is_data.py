@@ -2,13 +2,18 @@ import io
 import os
 import sys
 import tarfile
+from collections import OrderedDict, defaultdict, deque
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 from newaconf.errors import UserError
 from newaconf.port.checkpoint import read_checkpoint
-from newaconf.port.inert_pickle import TorchFile
+from newaconf.port.torch_file import TorchFile
+from newaconf.train.run_folder import Progress, RunFolder
+from tests.port.archives import torch_zip
 
 
 class Call:
@@ -33,6 +38,26 @@ def test_calls_in_a_pickle_are_not_made(tmp_path):
     assert "this" not in sys.modules
 
 
+def test_a_runs_saved_state_is_data_too_and_a_flipped_bit_is_noticed(tmp_path):
+    folder = RunFolder(tmp_path)
+    folder.save(Progress(), {"model": Call(os.mkdir, str(tmp_path / "ran"))})
+    with pytest.raises(UserError, match=r"last.pt is damaged"):
+        folder.load()
+    assert not (tmp_path / "ran").exists()
+
+    folder.save(Progress(step=3), {"model": torch.tensor(list(b"weights"), dtype=torch.uint8)})
+    assert folder.load()[0].step == 3
+    folder.last.write_bytes(folder.last.read_bytes().replace(b"weights", b"weightr"))
+    with pytest.raises(UserError, match=r"last.pt is damaged"):
+        folder.load()
+
+
+def test_a_pickle_with_too_many_steps_is_refused(monkeypatch):
+    monkeypatch.setattr("newaconf.port.inert_pickle.MAX_STEPS", 100)
+    with pytest.raises(UserError, match="over 100 steps"):
+        TorchFile(io.BytesIO(torch_zip(b"N" * 100 + b".")), "it")
+
+
 def test_views_parameters_and_half_precision_are_read_as_torch_reads_them():
     base = torch.arange(24.0).view(4, 6)
     saved = {
@@ -48,13 +73,58 @@ def test_views_parameters_and_half_precision_are_read_as_torch_reads_them():
     torch.testing.assert_close(found, saved | {"parameter": base}, atol=0, rtol=0)
 
 
+@pytest.mark.parametrize("protocol", [2, 3, 4, 5])
+def test_plain_values_and_layouts_are_read_as_they_were_saved(protocol):
+    base, shared = torch.arange(24.0), [0.5, None]
+    values = {
+        "क": (shared, shared, (), (1,), (1, 2, 3, 4)),
+        7: [True, False, -1, 300, 70_000, 2**70, "x" * 300],
+    }
+    tensors = {
+        "tied": [base, base],
+        "parts": list(base.split(5)),
+        "turned": base.view(4, 6).T,
+        "none": base[:0] + 1,
+    }
+    stream = io.BytesIO()
+    torch.save(OrderedDict(values=values, tensors=tensors), stream, pickle_protocol=protocol)
+    found = TorchFile(stream, "it").read_all()
+    assert found["values"] == values
+    torch.testing.assert_close(found["tensors"], tensors, atol=0, rtol=0, check_stride=True)
+
+
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_objects_beside_the_weights_do_not_stop_them_being_read(tmp_path, protocol):
+    circle = ([],)
+    circle[0].append(circle)
+    others = [
+        {1},
+        frozenset({2}),
+        {(1, 2): 3},
+        b"4",
+        Path("5"),
+        np.arange(6),
+        deque([7]),
+        defaultdict(int, a=8),
+        circle,
+    ]
+    saved = {
+        "callbacks": others,
+        "state_dict": {"w": torch.ones(2)},
+        "hyper_parameters": {"cfg": {"size": 3}},
+    }
+    torch.save(saved, tmp_path / "a.ckpt", pickle_protocol=protocol)
+    checkpoint = read_checkpoint(tmp_path / "a.ckpt")
+    assert (checkpoint.config, checkpoint.tensors["w"].tolist()) == ({"size": 3}, [1, 1])
+
+
 def test_a_tensor_larger_than_its_file_is_refused(tmp_path):
     with pytest.raises(UserError, match="larger than the file"):
         read_checkpoint(lightning(tmp_path / "a.ckpt", w=torch.ones(1).expand(10**6, 10**6)))
 
 
 def test_a_configuration_that_doubles_and_doubles_is_refused(tmp_path):
-    tree = []
+    tree = ["क" * 1000]
     for _ in range(60):
         tree = [tree, tree]
     with pytest.raises(UserError, match="too large"):

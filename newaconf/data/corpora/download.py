@@ -13,7 +13,7 @@ from typing import IO
 from filelock import FileLock
 
 from newaconf.errors import UserError
-from newaconf.files import write_atomically
+from newaconf.files import refuse_bomb, write_atomically
 from newaconf.progress import track
 
 logger = logging.getLogger(__name__)
@@ -44,7 +44,9 @@ def _fetch_zip(url: str, folder: Path) -> None:
     try:
         with tempfile.TemporaryFile(dir=folder.parent) as stream:
             _download(url, stream)
+            size = stream.tell()
             with zipfile.ZipFile(stream) as archive:
+                refuse_bomb(size, sum(member.file_size for member in archive.infolist()), url)
                 archive.extractall(folder)  # It drops `..` and leading slashes, and makes no links.
     except (OSError, HTTPException, zipfile.BadZipFile, zlib.error) as error:
         raise UserError(

@@ -1,5 +1,6 @@
 """The leaderboard as a page, made from what benchmark.json holds."""
 
+import html
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -7,7 +8,8 @@ from typing import Any
 from newaconf.experiments.benchmark.ranking import PRIMARY
 
 _TITLES = {"pi_wer": "PI WER", "pi_cer": "PI CER", "wer": "Raw WER", "cer": "Raw CER"}
-_MARKUP = re.compile(r"[\\`*_\[\]<>|&~$]")
+_MARKUP = re.compile(r"[\\`*_\[\]|~$]")
+_GAPS = re.compile(r"[\s\x00-\x1f\x7f-\x9f]+")
 
 
 def to_markdown(results: Mapping[str, Any]) -> str:
@@ -66,4 +68,5 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def _text(written: str) -> str:
-    return _MARKUP.sub(r"\\\g<0>", " ".join(written.split()))
+    """HTML is escaped with entities, since not every kind of Markdown honours a backslash before `<`."""
+    return _MARKUP.sub(r"\\\g<0>", html.escape(_GAPS.sub(" ", written).strip(), quote=False))

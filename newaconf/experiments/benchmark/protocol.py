@@ -10,7 +10,7 @@ from typing import Any
 from newaconf.experiments.benchmark.markdown import to_markdown
 from newaconf.experiments.benchmark.ranking import PRIMARY, compare, count_errors, describe, rank
 from newaconf.experiments.benchmark.system import System
-from newaconf.experiments.benchmark.trial import Trial, has_changed, run_trial
+from newaconf.experiments.benchmark.trial import Trial, current_hashes, run_trial
 from newaconf.experiments.benchmark.view import View, freeze, read_view
 from newaconf.files import already_exists, check_writable, read_json, to_json, write_outputs
 from newaconf.model.device import choose_device
@@ -69,8 +69,14 @@ def _check_same_protocol(path: Path, protocol: dict[str, Any], systems: Sequence
     before = read_json(path)
     if before.get("protocol") != protocol:
         raise already_exists(path)
-    runs = {each["name"]: each["runs"][0] for each in before["ranked"]}
-    if any(has_changed(system, runs[system.name]) for system in systems if system.name in runs):
+    try:
+        hashes = {
+            each["name"]: (each["runs"][0]["weights_sha256"], each["runs"][0]["lm_sha256"])
+            for each in before["ranked"]
+        }
+    except (LookupError, TypeError):
+        raise already_exists(path) from None
+    if any(current_hashes(system) != hashes[system.name] for system in systems if system.name in hashes):
         raise already_exists(path)
 
 

@@ -53,10 +53,9 @@ def run_trial(system: System, view: View, device: str | None, batch_size: int) -
     return Trial(system, runs, _disagreement(runs[0], runs[1], view))
 
 
-def has_changed(system: System, resolved: dict[str, Any]) -> bool:
-    """Whether its weights or its language model differ from those of an earlier run."""
-    model = load(system.model, language=system.language, device="cpu").model
-    return (model.fingerprint(), _lm_hash(system)) != (resolved["weights_sha256"], resolved["lm_sha256"])
+def current_hashes(system: System) -> tuple[str, str | None]:
+    """Those of its weights and its language model."""
+    return load(system.model, language=system.language, device="cpu").model.fingerprint(), _lm_hash(system)
 
 
 def _lm_hash(system: System) -> str | None:
