@@ -50,7 +50,7 @@ def open_archive(path: Path) -> Iterator[Archive]:
     try:
         with tarfile.open(path, tarinfo=_bounded_headers()) as tar:
             yield Archive(tar, path)
-    except UserError:
+    except (UserError, MemoryError):
         raise
     except Exception:  # Each decompressor has its own errors, and tarfile lets many more through.
         raise UserError(

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from newaconf.errors import UserError
 from newaconf.model.convolution import MaskedBatchNorm
 from newaconf.train.feeder import Step
 from newaconf.train.learner import Learner
@@ -85,8 +86,13 @@ class Stepper:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.learner.model.load_state_dict(state["model"])
-        for optimiser, saved in zip(self.optimisers.each, state["optimisers"], strict=True):
-            optimiser.load_state_dict(saved)
-        if state["scaler"]:  # It is empty if the run began on a device that needs no scaling.
-            self.scaler.load_state_dict(state["scaler"])
+        try:
+            self.learner.model.load_state_dict(state["model"])
+            for optimiser, saved in zip(self.optimisers.each, state["optimisers"], strict=True):
+                optimiser.load_state_dict(saved)
+            if state["scaler"]:  # It is empty if the run began on a device that needs no scaling.
+                self.scaler.load_state_dict(state["scaler"])
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, LookupError, TypeError, ValueError):
+            raise UserError("checkpoints/last.pt is another run's. Put this run's own back.") from None

@@ -125,6 +125,12 @@ def test_a_run_whose_state_was_deleted_does_not_start_again_over_its_best_model(
     assert snapshot(work / "exp") == before
 
 
+def test_the_saved_state_of_another_model_is_refused(train, work):
+    train("--max-hours", 0)
+    RunFolder(work / "exp").save(Progress(), {"model": {"weight": torch.ones(1)}})
+    assert "last.pt is another run's" in train().err
+
+
 def test_two_runs_cannot_share_a_folder(train, work):
     with RunFolder(work / "exp").locked():
         assert "Another run is training" in train().err
