@@ -1,6 +1,7 @@
 """Fetching a model from the Hub: the known releases at a fixed revision, with their hashes checked."""
 
-from collections.abc import Iterator, Mapping
+import fnmatch
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -37,7 +38,8 @@ RELEASES = {
     ),
 }
 
-# What to fetch from any other repository, best first. It may hold the same large weights in several forms.
+# What to fetch from any other repository, best first. It may hold the same large weights in several forms,
+# each known by its first pattern.
 _FORMS = (
     ("*.nemo", kriti.HEAD_FILE),
     ("*.ckpt", f"*{TOKENIZER_FILE}"),
@@ -45,13 +47,14 @@ _FORMS = (
 )
 
 
-def fetch_forms(hub_id: str) -> Iterator[Path]:
-    """The repository's folder, with one more form of its model fetched each time."""
+def fetch_model(hub_id: str) -> Path:
+    """The repository's folder, with the whole of one form of its model fetched."""
     repo, _, revision = hub_id.partition("@")
     release = RELEASES.get(repo.lower())
     if release is None or revision not in ("", release.revision):
-        yield from (hub.download(hub_id, patterns, "model") for patterns in _FORMS)
-        return
+        names = hub.list_files(hub_id, "model")
+        form = next((form for form in _FORMS if fnmatch.filter(names, form[0])), ())
+        return hub.download(hub_id, form, "model")
     folder = hub.download(f"{repo}@{release.revision}", list(release.files), "model")
     for name, published in release.files.items():
         if published and file_sha256(folder / name) != published:
@@ -59,4 +62,4 @@ def fetch_forms(hub_id: str) -> Iterator[Path]:
                 f"{name} from {repo} does not have its published SHA-256. "
                 f"Delete {(folder / name).resolve()} and try again."
             )
-    yield folder
+    return folder

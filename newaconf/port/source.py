@@ -11,7 +11,7 @@ from newaconf.model.whisper import Whisper, require_conformer
 from newaconf.model.whisper_folder import WHISPER_FILES, is_whisper
 from newaconf.port.nemo import port_nemo
 from newaconf.port.parakeet import is_parakeet, port_parakeet
-from newaconf.port.releases import fetch_forms
+from newaconf.port.releases import fetch_model
 
 
 def open_model(
@@ -65,9 +65,9 @@ def _checkpoints(folder: Path) -> list[Path]:
 
 
 def _fetch(hub_id: str) -> Path:
-    for folder in fetch_forms(hub_id):
-        if is_whisper(folder):
-            return hub.download(hub_id, WHISPER_FILES, "model")
-        if _checkpoints(folder) or is_model_folder(folder) or is_parakeet(folder):
-            return folder
+    folder = fetch_model(hub_id)
+    if is_whisper(folder):
+        return hub.download(hub_id, WHISPER_FILES, "model")
+    if _checkpoints(folder) or is_model_folder(folder) or is_parakeet(folder):
+        return folder
     raise UserError(f"{hub_id} holds no .nemo or .ckpt file, and no newaconf model.")

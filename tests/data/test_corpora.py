@@ -36,7 +36,7 @@ def test_a_hub_id_is_fetched(cli, shop, monkeypatch):
     hub_corpus(shop)
     calls = []
     names = sorted(f"data/{path.name}" for path in shop.source.glob("data/*"))
-    monkeypatch.setattr(hub, "list_dataset", lambda _: ["README.md", *names])
+    monkeypatch.setattr(hub, "list_files", lambda *_: ["README.md", *names])
     monkeypatch.setattr(hub, "download", lambda *arguments: calls.append(arguments) or shop.source)
     assert cli("prepare", HUB_ID, shop.out).status == 0
     assert calls == [(HUB_ID, names, "dataset")]

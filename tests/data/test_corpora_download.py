@@ -52,10 +52,12 @@ def test_it_is_fetched_once_and_split_by_speaker(cli, shop, server, tmp_path):
     assert [path.parent.name for path in tmp_path.rglob("escaped.txt")] == ["openslr43"]
 
 
-@pytest.mark.parametrize(("status", "cut_at"), [(403, 0), (200, 5000)], ids=["refused", "cut-short"])
-def test_a_failure_says_what_to_do_and_is_tried_again(cli, shop, server, status, cut_at):
+@pytest.mark.parametrize(
+    ("status", "cut_at", "reason"), [(403, 0, "Forbidden"), (200, 5000, "bytes before the end")]
+)
+def test_a_failure_says_what_to_do_and_is_tried_again(cli, shop, server, status, cut_at, reason):
     server.status, server.cut_at = status, cut_at
     result = cli("prepare", "openslr43", shop.out)
-    assert (result.status, "unzip it yourself, and give its folder" in result.err) == (1, True)
+    assert (result.status, f"{reason}. Try again, or download and unzip it" in result.err) == (1, True)
     server.status, server.cut_at = 200, None
     assert cli("prepare", "openslr43", shop.out).status == 0

@@ -128,13 +128,3 @@ def test_only_the_chosen_language_is_fetched(cli, shop, monkeypatch):
         assert (result.status, "hindi, nepali" in result.err, fetched) == (1, True, [])
     assert cli("prepare", "ai4bharat/IndicVoices", shop.out, "--language", "nepali").status == 0
     assert fetched == ["nepali/train-00000-of-00001.parquet", "nepali/valid-00000-of-00001.parquet"]
-
-
-def test_offline_the_cache_is_listed_and_nothing_is_asked_for(shop, monkeypatch):
-    def offline(*_, **__):
-        raise ConnectionError
-
-    shop.write("nepali/train.parquet", b"")
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", offline)
-    monkeypatch.setattr(hub, "download", lambda _, patterns, __: None if patterns else shop.source)
-    assert hub.list_dataset("ai4bharat/IndicVoices") == ["nepali/train.parquet"]

@@ -142,6 +142,7 @@ def test_a_hub_id_fetches_one_form(upstream, tmp_path, monkeypatch, names):
             (tmp_path / name).symlink_to(upstream / name)
         return tmp_path
 
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda *_, **__: names)
     monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
     model = open_model("someone/nepconformer")
     assert model.tokenizer.serialised == (upstream / "tokenizer.model").read_bytes()

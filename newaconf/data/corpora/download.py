@@ -58,3 +58,5 @@ def _download(url: str, stream: IO[bytes]) -> None:
         total = response.length // _MEBIBYTE + 1 if response.length else None
         for block in track(iter(lambda: response.read(_MEBIBYTE), b""), "Downloading (MiB)", total):
             stream.write(block)
+        if response.length:  # What is left of it. Read in blocks, a cut-off answer ends like a whole one.
+            raise ConnectionError(f"the connection closed {response.length} bytes before the end")

@@ -124,7 +124,7 @@ def _in_language(files: list[Path], root: Path, language: str | None) -> list[Pa
 def _fetch_dataset(hub_id: str, language: str | None) -> Path:
     """Choose among the files by their names first: all of a multilingual corpus can take terabytes."""
     root = Path(hub_id)
-    files = [root / name for name in sorted(hub.list_dataset(hub_id)) if name.endswith(".parquet")]
+    files = [root / name for name in sorted(hub.list_files(hub_id, "dataset")) if name.endswith(".parquet")]
     if not files:
         raise UserError(f"{hub_id} has no parquet files. Download it, and give its folder instead.")
     chosen = _choose_listings(root, files, language).listings
