@@ -17,8 +17,10 @@ def decode_whisper(model: Whisper, encoded: Encoded) -> list[Transcript]:
     from transformers import DynamicCache, EncoderDecoderCache
 
     generation, frames = model.network.generation_config, encoded.frames
+    # As masks, because the lists may name tokens that the vocabulary does not have.
+    vocabulary = torch.arange(model.network.config.vocab_size, device=model.device)
     never, not_first = (
-        torch.tensor(tokens or [], dtype=torch.long, device=model.device)
+        torch.isin(vocabulary, vocabulary.new_tensor(tokens or []))
         for tokens in (generation.suppress_tokens, generation.begin_suppress_tokens)
     )
     cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
@@ -27,10 +29,8 @@ def decode_whisper(model: Whisper, encoded: Encoded) -> list[Transcript]:
     latest = torch.tensor([model.prompt] * len(frames), device=model.device)
 
     for step in range(model.max_label_length - len(model.prompt)):
-        logits = model.logits(latest, frames, cache)[:, -1].index_fill(1, never, -math.inf)
-        if step == 0:
-            logits[:, not_first] = -math.inf
-        latest = logits.argmax(1, keepdim=True)
+        logits = model.logits(latest, frames, cache)[:, -1]
+        latest = logits.masked_fill(never if step else never | not_first, -math.inf).argmax(1, keepdim=True)
         going_on = []
         for row, token in enumerate(latest[:, 0].tolist()):
             if token != model.end_of_text:

@@ -14,7 +14,7 @@ from newaconf.model.weights import hash_weights
 from newaconf.settings import require
 
 DEFAULT_LANGUAGE = "ne"
-_TASK = "transcribe"
+TASK = "transcribe"
 
 
 class Whisper(nn.Module):
@@ -30,17 +30,17 @@ class Whisper(nn.Module):
         network.get_encoder().embed_positions.requires_grad_(False)  # Sinusoids, which loading unfreezes.
 
         generation = network.generation_config
-        recorded = getattr(generation, "language", None)
-        self.language = _language_code(language or recorded or DEFAULT_LANGUAGE, generation.lang_to_id)
+        language = language or _recorded_language(generation) or DEFAULT_LANGUAGE
+        self.language = _language_code(language, generation.lang_to_id)
         self.prompt: list[int] = [
             generation.decoder_start_token_id,
             generation.lang_to_id[f"<|{self.language}|>"],
-            generation.task_to_id[_TASK],
+            generation.task_to_id[TASK],
             generation.no_timestamps_token_id,
         ]
         self.end_of_text: int = processor.tokenizer.eos_token_id
         # These are saved, so that plain transformers uses the same prompt and the same limit.
-        generation.language, generation.task, generation.return_timestamps = self.language, _TASK, False
+        generation.language, generation.task, generation.return_timestamps = self.language, TASK, False
         generation.forced_decoder_ids, generation.max_length = None, self.max_label_length
 
     @property
@@ -137,6 +137,13 @@ def require_conformer(model: Model | Whisper, purpose: str) -> Model:
             f"{purpose} needs a Conformer, and this model is a Whisper, which is only decoded greedily."
         )
     return model
+
+
+def _recorded_language(generation: Any) -> str | None:
+    """Older fine-tunes record it only as the token that is forced at position 1."""
+    forced = getattr(generation, "forced_decoder_ids", None) or []
+    tokens = (token for token, index in generation.lang_to_id.items() if [1, index] in forced)
+    return getattr(generation, "language", None) or next(tokens, None)
 
 
 def _language_code(language: str, tokens: dict[str, int]) -> str:

@@ -1,5 +1,7 @@
 """A Whisper on disk: the folder that transformers writes. Only opening or saving one imports transformers."""
 
+import json
+import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,9 +11,9 @@ from typing import Any
 import torch
 
 from newaconf.errors import UserError, first_line
-from newaconf.files import read_json
+from newaconf.files import read_json, read_text
 from newaconf.model.weights import refuse_faults
-from newaconf.model.whisper import Whisper
+from newaconf.model.whisper import TASK, Whisper
 from newaconf.settings import require
 
 _CONFIG_FILE, _GENERATION_FILE = "config.json", "generation_config.json"
@@ -23,6 +25,18 @@ _NEEDED = (
     (_GENERATION_FILE,),
     ("preprocessor_config.json", "processor_config.json"),
     ("tokenizer.json", "merges.txt"),
+    ("tokenizer.json", "vocab.json"),
+)
+_PROCESSOR_FILES = {
+    *(_CONFIG_FILE, "preprocessor_config.json", "processor_config.json"),
+    *("tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt"),
+    *("added_tokens.json", "special_tokens_map.json", "normalizer.json"),
+}
+# The generation settings that describe the model. Others choose a way to decode, which here is greedy,
+# and transformers refuses to save those that greedy decoding would not use.
+_KEPT_SETTINGS = re.compile(
+    r".*(_token_id|_to_id|suppress_tokens)|language|forced_decoder_ids|is_multilingual"
+    r"|alignment_heads|max_initial_timestamp_index"
 )
 
 
@@ -34,19 +48,12 @@ def is_whisper(folder: Path) -> bool:
 def load_whisper(folder: Path, language: str | None = None) -> Whisper:
     """The model in float32, ready for inference."""
     _check_files(folder)
-    from transformers import WhisperForConditionalGeneration, WhisperProcessor
-
     try:
         with _quiet():
-            processor = WhisperProcessor.from_pretrained(folder)
-            network, report = WhisperForConditionalGeneration.from_pretrained(
-                folder,
-                dtype=torch.float32,
-                use_safetensors=True,
-                attn_implementation="sdpa",  # Or else config.json could name a kernel to download and run.
-                ignore_mismatched_sizes=True,  # They are named below.
-                output_loading_info=True,
-            )
+            processor = _load_processor(folder)
+            network, report = _load_network(folder)
+    except (UserError, ImportError, MemoryError):
+        raise
     except Exception as error:  # transformers, tokenizers and safetensors each have errors of their own.
         raise UserError(f"{folder} is damaged or cut short ({first_line(error)}). Copy it again.") from None
     _check_parts(network, processor, report, folder)
@@ -61,6 +68,40 @@ def whisper_files(model: Whisper) -> dict[str, bytes]:
             part.save_pretrained(scratch)
         paths = sorted(Path(scratch).iterdir(), key=lambda path: (path.name == _CONFIG_FILE, path))
         return {path.name: path.read_bytes() for path in paths}
+
+
+def _load_processor(folder: Path) -> Any:
+    """From copies of its files: transformers takes no BOM, and does not say which file is at fault."""
+    from transformers import WhisperProcessor
+
+    with tempfile.TemporaryDirectory() as scratch:
+        for path in sorted(folder.iterdir()):
+            if path.name in _PROCESSOR_FILES:
+                text = json.dumps(read_json(path)) if path.suffix == ".json" else read_text(path)
+                Path(scratch, path.name).write_bytes(text.encode())
+        return WhisperProcessor.from_pretrained(scratch)
+
+
+def _load_network(folder: Path) -> tuple[Any, dict[str, Any]]:
+    """The network, and transformers' report of the tensors that did not fit it."""
+    from transformers import GenerationConfig, WhisperConfig, WhisperForConditionalGeneration
+
+    generation = read_json(folder / _GENERATION_FILE)
+    return WhisperForConditionalGeneration.from_pretrained(
+        folder,
+        config=WhisperConfig.from_dict(
+            read_json(folder / _CONFIG_FILE) | {"return_dict": True, "output_attentions": False}
+        ),
+        generation_config=GenerationConfig(
+            **{key: value for key, value in generation.items() if _KEPT_SETTINGS.fullmatch(key)}
+        ),
+        dtype=torch.float32,
+        use_safetensors=True,
+        attn_implementation="sdpa",  # Or else config.json could name a kernel to download and run,
+        use_kernels=False,  # and on a GPU transformers would fetch some unasked.
+        ignore_mismatched_sizes=True,  # The report names them.
+        output_loading_info=True,
+    )
 
 
 def _check_files(folder: Path) -> None:
@@ -91,6 +132,7 @@ def _check_parts(network: Any, processor: Any, report: dict[str, Any], folder: P
     cure = "Copy it from the Whisper that this one was trained from."
     for key in ("lang_to_id", "task_to_id", "no_timestamps_token_id", "decoder_start_token_id"):
         require(bool(getattr(generation, key, None)), f"{folder / _GENERATION_FILE} has no '{key}'. {cure}")
+    require(TASK in generation.task_to_id, f"{folder / _GENERATION_FILE} has no task '{TASK}'. {cure}")
     require(
         processor.tokenizer.convert_tokens_to_ids("<|notimestamps|>") == generation.no_timestamps_token_id,
         f"The tokenizer in {folder} is not this model's. {cure}",
@@ -107,12 +149,12 @@ def _quiet() -> Iterator[None]:
     """Hide transformers' own reports and progress bars, and leave its settings as they were."""
     from transformers.utils import logging
 
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    verbosity = logging.get_verbosity()
     logging.set_verbosity(logging.CRITICAL)
-    logging.disable_progress_bar()
+    # Not disable_progress_bar(): that and its opposite also switch the Hub client's bars.
+    hook = logging.set_tqdm_hook(lambda bar, given, named: bar(*given, **named | {"disable": True}))
     try:
         yield
     finally:
         logging.set_verbosity(verbosity)
-        if bars:
-            logging.enable_progress_bar()
+        logging.set_tqdm_hook(hook)

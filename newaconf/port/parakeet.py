@@ -13,8 +13,9 @@ from newaconf.port.nemo_section import Section
 from newaconf.port.nemo_weights import nemo_name, used_tensors
 from newaconf.text.tokenizer import Tokenizer
 
-_FRONTEND_FILE, _PIECES_FILE = "preprocessor_config.json", "tokenizer.json"
-FILES = (CONFIG_FILE, WEIGHTS_FILE, _FRONTEND_FILE, _PIECES_FILE)
+_PROCESSOR_FILE, _FRONTEND_FILE = "processor_config.json", "preprocessor_config.json"
+_PIECES_FILE = "tokenizer.json"
+FILES = (CONFIG_FILE, WEIGHTS_FILE, _PROCESSOR_FILE, _FRONTEND_FILE, _PIECES_FILE)
 
 _NEMO_TO_TRANSFORMERS = {
     "pre_encode.conv": "subsampling.layers",
@@ -40,7 +41,7 @@ def port_parakeet(folder: Path) -> Model:
     try:
         stored = read_json(folder / CONFIG_FILE)
         values = {
-            "frontend": _frontend(Section({"frontend": read_json(folder / _FRONTEND_FILE)}, "frontend")),
+            "frontend": _frontend(folder),
             "encoder": _encoder(Section(stored, "encoder_config")),
         }
         ids = read_json(folder / _PIECES_FILE)["model"]["vocab"]
@@ -64,7 +65,11 @@ def port_parakeet(folder: Path) -> Model:
     return Model.from_weights(config, tokenizer, tensors, folder, stored_name)
 
 
-def _frontend(section: Section) -> dict[str, object]:
+def _frontend(folder: Path) -> dict[str, object]:
+    """transformers 5 writes these settings inside the processor's, and reads them from there first."""
+    processor = read_json(folder / _PROCESSOR_FILE) if (folder / _PROCESSOR_FILE).is_file() else {}
+    values = processor.get("feature_extractor") or read_json(folder / _FRONTEND_FILE)
+    section = Section({"frontend": values}, "frontend")
     return {
         "sample_rate": section.take("sampling_rate", 16_000),
         "mels": section.take("feature_size", 80),

@@ -22,6 +22,7 @@ from newaconf.model.padding import pad
 from newaconf.model.whisper_folder import WHISPER_FILES, whisper_files
 from newaconf.recognizer import Recognizer
 from tests.helpers import RATE, ROOT, noise, read_jsonl, snapshot, write_jsonl
+from tests.hubs import local_hub
 from tests.whispers import PROMPT, tiny_whisper
 
 LIMIT = 18  # Room for 13 bytes and the end of text, or for 14 bytes.
@@ -186,6 +187,15 @@ def test_the_language_is_the_one_given_or_recorded_or_nepali(cli, untrained, tmp
         newaconf.load(tmp_path, language="newari")
 
 
+def test_a_language_that_is_only_forced_counts_as_recorded(untrained, tmp_path):
+    tokenizer = WhisperProcessor.from_pretrained(untrained).tokenizer
+    forced = tokenizer.get_decoder_prompt_ids(task="transcribe", language="marathi")
+    folder = shutil.copytree(untrained, tmp_path / "model")
+    for pairs, language in ((forced, "mr"), ([(1, None), forced[1]], "ne")):  # The second is a release's.
+        edit_json(folder / "generation_config.json", forced_decoder_ids=pairs)
+        assert load_model(folder).language == language
+
+
 def test_converting_can_be_repeated_and_replaces_nothing_unasked(cli, untrained, trained, tmp_path):
     assert [cli("convert", untrained, tmp_path).status for _ in range(2)] == [0, 0]
     before = snapshot(tmp_path)
@@ -203,14 +213,42 @@ def test_half_precision_shards_load_as_float32(untrained, tmp_path):
 
 
 def test_a_hub_id_fetches_no_pickle(trained, tmp_path, monkeypatch):
-    def download(_, allow_patterns, **__):
-        names = [path.name for path in trained.iterdir()] + ["pytorch_model.bin", "modeling.py"]
-        for name in huggingface_hub.utils.filter_repo_objects(names, allow_patterns=allow_patterns):
-            shutil.copy(trained / name, tmp_path)  # The last two do not exist, and would raise.
-        return tmp_path
+    files = {str(name): data for name, data in snapshot(trained).items()}
+    with local_hub(monkeypatch, tmp_path) as server:
+        server.files = files | {"pytorch_model.bin": b"pickle", "modeling.py": b"code"}
+        assert newaconf.load("owner/name").transcribe(CLIPS[1], RATE).text == "क"
+    assert server.fetched == set(files)
 
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    assert newaconf.load("someone/whisper").transcribe(CLIPS[1], RATE).text == "क"
+
+def test_files_saved_on_windows_read_the_same(trained, tmp_path):
+    folder = shutil.copytree(trained, tmp_path / "मेरो model")
+    for path in folder.glob("*.json"):
+        path.write_text(path.read_text("utf-8"), "utf-8-sig", newline="\r\n")
+    assert whisper_files(load_model(folder)) == whisper_files(load_model(trained))
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("generation_config.json", {"_from_model_config": True}),
+        ("generation_config.json", {"language": "nepali", "temperature": 0.5, "length_penalty": 2.0}),
+        ("generation_config.json", {"no_repeat_ngram_size": 1, "num_beams": 2}),
+        ("generation_config.json", {"suppress_tokens": [50257]}),
+        ("config.json", {"return_dict": False, "output_attentions": True}),
+    ],
+)
+def test_settings_that_a_fine_tune_left_behind_do_no_harm(trained, tmp_path, name, changes):
+    folder = shutil.copytree(trained, tmp_path / "theirs")
+    edit_json(folder / name, **changes)
+    asr = newaconf.load(folder)
+    save_model(asr.model, tmp_path / "ours")
+    assert [asr.transcribe(CLIPS[2], RATE).text] == plain_texts(tmp_path / "ours", CLIPS[2:3]) == HEARD[2:3]
+
+
+def test_loading_fetches_no_kernels_and_leaves_the_hubs_bars_alone(untrained, capsys):
+    huggingface_hub.utils.disable_progress_bars("mine")
+    assert not load_model(untrained).network.use_kernels
+    assert (huggingface_hub.utils.are_progress_bars_disabled("mine"), capsys.readouterr().err) == (True, "")
 
 
 def test_the_benchmark_ranks_a_whisper(cli, trained, manifest, tmp_path):
@@ -242,13 +280,14 @@ def test_what_needs_a_conformer_says_so(cli, trained, manifest, tmp_path):
         ("generation_config.json", None, "has no generation_config.json"),
         ("processor_config.json", None, "has no preprocessor_config.json"),
         ("model.safetensors", 5000, "damaged or cut short"),
-        ("tokenizer.json", 100, "damaged or cut short"),
+        ("tokenizer.json", 100, r"model.tokenizer.json:\d+: not valid JSON"),
         ("generation_config.json", 100, "not valid JSON"),
         ("config.json", {"encoder_layers": 3}, "lacks tensors .* model.encoder.layers.2"),
         ("config.json", {"encoder_layers": 1}, "no place for: model.encoder.layers.1"),
         ("config.json", {"decoder_ffn_dim": 8}, "do not fit .* model.decoder.layers.0.fc1"),
         ("generation_config.json", {"is_multilingual": False}, "English-only"),
         ("generation_config.json", {"lang_to_id": None}, "has no 'lang_to_id'"),
+        ("generation_config.json", {"task_to_id": {"translate": 7}}, "has no task 'transcribe'"),
         ("generation_config.json", {"no_timestamps_token_id": 7}, "tokenizer .* is not this model's"),
         ("processor_config.json", {"feature_extractor": {"chunk_length": 30}}, "feature extractor"),
     ],

@@ -2,6 +2,8 @@ import json
 
 import pytest
 import torch
+from tokenizers import Tokenizer
+from tokenizers.models import BPE
 
 import newaconf
 from newaconf.model.padding import pad
@@ -11,7 +13,13 @@ from tests.helpers import read_jsonl
 
 @torch.no_grad()
 def test_a_small_random_parakeet_equals_transformers(tmp_path):
-    from transformers import ParakeetCTCConfig, ParakeetForCTC
+    from transformers import (
+        ParakeetCTCConfig,
+        ParakeetFeatureExtractor,
+        ParakeetForCTC,
+        ParakeetProcessor,
+        TokenizersBackend,
+    )
 
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
@@ -31,6 +39,12 @@ def test_a_small_random_parakeet_equals_transformers(tmp_path):
         expected = theirs(input_features=clip[None, :length]).logits[0].log_softmax(-1)
         torch.testing.assert_close(ours.ctc_log_probs(frames[: len(expected)]), expected, atol=1e-4, rtol=0)
     assert ours.tokenizer.encode("aa a") == [1, 3, 1]
+
+    # Saved again by transformers, the front end's settings move into the processor's file.
+    (tmp_path / "preprocessor_config.json").unlink()
+    tokenizer = TokenizersBackend(tokenizer_object=Tokenizer(BPE(vocabulary, [("▁", "a")])))
+    ParakeetProcessor(ParakeetFeatureExtractor(preemphasis=0.9), tokenizer).save_pretrained(tmp_path)
+    assert newaconf.load(tmp_path, device="cpu").model.config.frontend.preemphasis == 0.9
 
 
 @pytest.mark.slow
