@@ -2,6 +2,8 @@
 
 import math
 import mmap
+import os
+import struct
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -13,6 +15,7 @@ from newaconf.lm.ngrams import SPECIAL_UNITS, UNKNOWN_ID, NGrams
 from newaconf.lm.tables import build_tables
 
 _KENLM_MAGIC = b"mmap lm "
+_KENLM_UNIGRAM_COUNT = struct.Struct("=108xQ")  # Its place in the header.
 
 
 class LanguageModel(Protocol):
@@ -46,9 +49,9 @@ class KenlmModel:
         except ImportError:
             raise UserError("it is a KenLM binary. Run `pip install kenlm`, or give its ARPA file.") from None
         try:
-            self._model = kenlm.Model(str(path))
-        except OSError as error:
-            raise UserError(f"kenlm cannot read it ({error}).") from None
+            self._model = kenlm.Model(os.fsencode(path))
+        except (OSError, UnicodeDecodeError) as error:  # Its own message may quote bytes that are not text.
+            raise UserError(f"kenlm cannot read it ({error.__cause__ or error}).") from None
         self._new_state, self.start, empty = kenlm.State, kenlm.State(), kenlm.State()
         self._model.BeginSentenceWrite(self.start)
         self._model.NullContextWrite(empty)
@@ -72,7 +75,10 @@ def load_language_model(path: Path) -> LanguageModel:
 def _stored_units(path: Path) -> list[str]:
     """kenlm's module cannot list a vocabulary, but the file ends with it: <unk> first, a zero after each."""
     with path.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        first = content.rfind(b"<unk>\0")
+        first = content.find(b"<unk>\0")
         if first < 0:
             raise UserError("it was built without its vocabulary. Run build_binary again, without -v.")
-        return content[first:-1].decode(errors="replace").split("\0")
+        *units, _ = content[first:].decode(errors="replace").split("\0")
+        if len(units) < _KENLM_UNIGRAM_COUNT.unpack_from(content)[0]:  # kenlm does not read this far.
+            raise UserError("it is cut short. Copy it again.")
+        return units
