@@ -2,6 +2,7 @@
 
 import io
 import logging
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -18,6 +19,8 @@ WORD_START = "▁"
 UNKNOWN = "<unk>"
 DEFAULT_SIZE = 128
 MAX_SIZE = 100_000
+# The trainer skips what has over 4192 bytes or a mark of its own, and fails if that leaves nothing.
+_LEARNABLE = re.compile(r"[^\s▅]{1,1048}")
 
 TokenizerType = Literal["bpe", "unigram", "char"]
 
@@ -92,7 +95,9 @@ def train_tokenizer(texts: Iterable[str], size: int = DEFAULT_SIZE, kind: Tokeni
     if not sentences:
         raise UserError("There is no text to learn a tokenizer from.")
     characters = sorted(set("".join(sentences)) - {" "})
-    if kind == "char":
+    # Pieces never span words, and the trainer would skip a long line. It also skips a literal <unk>.
+    words = [word for text in sentences for word in _LEARNABLE.findall(text.replace(UNKNOWN, "<unk >"))]
+    if kind == "char" or not "".join(words).strip(WORD_START):
         return Tokenizer.from_pieces([UNKNOWN, WORD_START]).covering(sentences)
     needed = len(characters) + len([WORD_START, UNKNOWN])
     if not needed <= size <= MAX_SIZE:
@@ -102,8 +107,7 @@ def train_tokenizer(texts: Iterable[str], size: int = DEFAULT_SIZE, kind: Tokeni
         )
     written = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
-        # Pieces never span words, and the trainer would skip a long line. It also skips a literal <unk>.
-        sentence_iterator=(word for text in sentences for word in text.replace(UNKNOWN, "<unk >").split()),
+        sentence_iterator=iter(words),
         model_writer=written,
         model_type=kind,
         vocab_size=size,

@@ -42,6 +42,12 @@ def test_three_lines_give_a_smaller_tokenizer(kind, caplog):
     assert f"only {len(tokenizer)} of the 500" in caplog.text
 
 
+@pytest.mark.parametrize("kind", ["bpe", "unigram"])
+def test_text_that_the_trainer_would_skip_wholly_still_gives_a_tokenizer(kind):
+    for texts in (["नेपाल" * 400], ["क▅"], ["▅"]):
+        assert_round_trips(train_tokenizer(texts, 32, kind), texts)
+
+
 def test_a_size_below_the_alphabet_says_how_many_are_needed():
     with pytest.raises(UserError, match="from 6 to"):
         train_tokenizer(["कख गघ"], 5)
