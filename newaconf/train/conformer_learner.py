@@ -17,15 +17,13 @@ from newaconf.model.spec_augment import spec_augment
 from newaconf.recognizer import Recognizer
 from newaconf.train.config import TrainConfig
 from newaconf.train.learner import Batch, Encoder, Learner, Targets
-from newaconf.train.transducer_loss import FEWEST_FRAMES, import_rnnt_loss, transducer_loss
+from newaconf.train.transducer_loss import FEWEST_FRAMES, transducer_loss
 
 
 class ConformerLearner(Learner):
     model: Model
 
     def __init__(self, model: Model, config: TrainConfig) -> None:
-        if model.transducer:
-            import_rnnt_loss()  # Fail now, and not after all the audio has been read.
         encoder = model.encoder
         stem = [encoder.subsampler, encoder.dropout]
         super().__init__(model, Encoder(stem, list(encoder.layers), model.config.encoder.width), config)

@@ -32,6 +32,7 @@ from newaconf.train.loop import Loop
 from newaconf.train.processes import joined
 from newaconf.train.run_folder import RunFolder, Settings, Summary
 from newaconf.train.start import starting_learner
+from newaconf.train.transducer_loss import check_torchaudio
 
 logger = logging.getLogger(__name__)
 
@@ -97,6 +98,8 @@ def train(
             chosen.config.augmentation.adds_noise or not noises,
             f"No setting would add the noise of {noise}. Set augmentation.static, .dynamic or .noisy_share.",
         )
+        if isinstance(learner.model, Model) and learner.model.transducer:
+            check_torchaudio(processes.device)  # Fail now, and not after all the audio has been read.
         del pretrained, start
 
         processes.first(lambda: stack.enter_context(folder.locked()))

@@ -5,8 +5,6 @@ cell's: the next piece, or the blank. So the joint runs on a few frames at a tim
 log-probabilities are kept, and torchaudio sums over a lattice whose vocabulary is two.
 """
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -21,17 +19,18 @@ _MAX_VALUES = 1 << 26
 FEWEST_FRAMES = 2
 
 
-def import_rnnt_loss() -> Callable[..., Tensor]:
+def check_torchaudio(device: torch.device) -> None:
+    """Compute one loss there: torchaudio can import, and still lack its kernels or those for this device."""
     try:
-        from torchaudio.functional import rnnt_loss
-    except (ImportError, OSError, RuntimeError) as error:
+        frames, pieces = torch.tensor([[FEWEST_FRAMES], [1]], device=device).int()
+        _sum_over_alignments(torch.zeros(1, FEWEST_FRAMES, 2, 2, device=device), frames, pieces)
+    except (ImportError, OSError, RuntimeError, AttributeError) as error:
+        build = f"cu{torch.version.cuda.replace('.', '')}" if torch.version.cuda else "cpu"
         raise UserError(
-            f"Training an RNN-T needs torchaudio, which did not load ({first_line(error)}). "
-            "Install the build that matches your torch; beside a CPU-only torch, that is "
-            "`pip install --force-reinstall --no-deps torchaudio --index-url https://download.pytorch.org/whl/cpu`."
-            " Or train with --head ctc."
+            f"Training an RNN-T needs torchaudio, which does not work here ({first_line(error)}). "
+            "Install the build that matches your torch: `pip install --force-reinstall --no-deps torchaudio "
+            f"--index-url https://download.pytorch.org/whl/{build}`. Or train with --head ctc."
         ) from None
-    return rnnt_loss
 
 
 def transducer_loss(
@@ -41,7 +40,6 @@ def transducer_loss(
 
     The lengths are on the host.
     """
-    rnnt_loss = import_rnnt_loss()
     lattice = _lattice(transducer, frames, targets)
     clips_at_once = max(_MAX_VALUES // lattice[0].numel(), 1)
     total = lattice.new_zeros(())
@@ -49,10 +47,19 @@ def transducer_loss(
     for cells, frame_counts, piece_counts in zip(*groups, strict=True):
         # rnnt_loss refuses padding beyond the longest clip and the longest text.
         cells = cells[:, : frame_counts.max(), : piece_counts.max() + 1].contiguous()
-        zeros = cells.new_zeros(len(cells), cells.shape[2] - 1, dtype=torch.int32)
         counts = (each.to(cells.device, non_blocking=True) for each in (frame_counts, piece_counts))
-        total = total + rnnt_loss(cells, zeros, *counts, blank=1, reduction="sum", fused_log_softmax=False)
+        total = total + _sum_over_alignments(cells, *counts)
     return total
+
+
+def _sum_over_alignments(cells: Tensor, frame_counts: Tensor, piece_counts: Tensor) -> Tensor:
+    """The loss of a lattice [batch, frames, pieces + 1, 2], whose counts [batch] are int32."""
+    from torchaudio.functional import rnnt_loss  # Here alone, so that all else works without torchaudio.
+
+    zeros = cells.new_zeros(len(cells), cells.shape[2] - 1, dtype=torch.int32)
+    return rnnt_loss(
+        cells, zeros, frame_counts, piece_counts, blank=1, reduction="sum", fused_log_softmax=False
+    )
 
 
 def _lattice(transducer: Transducer, frames: Tensor, targets: Tensor) -> Tensor:

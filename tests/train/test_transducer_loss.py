@@ -2,7 +2,9 @@ from itertools import combinations
 
 import pytest
 import torch
+import torchaudio
 
+from newaconf import UserError
 from newaconf.model.config import TransducerConfig
 from newaconf.model.transducer import Transducer
 from newaconf.train import transducer_loss as module
@@ -44,13 +46,13 @@ def test_loss_and_gradient_equal_brute_force_however_it_is_cut(monkeypatch, devi
 
 def test_the_whole_joint_is_never_held_or_handed_to_torchaudio(monkeypatch):
     monkeypatch.setattr(module, "_MAX_VALUES", 100_000)
-    rnnt_loss, handed, made, kept = module.import_rnnt_loss(), [], [], []
+    rnnt_loss, handed, made, kept = torchaudio.functional.rnnt_loss, [], [], []
 
     def watched(logits, *arguments, **options):
         handed.append(logits.numel())
         return rnnt_loss(logits, *arguments, **options)
 
-    monkeypatch.setattr(module, "import_rnnt_loss", lambda: watched)
+    monkeypatch.setattr(torchaudio.functional, "rnnt_loss", watched)
     transducer = Transducer(TransducerConfig(8, 1, 8), encoder_width=5, pieces=399)
     transducer.output.register_forward_hook(lambda _, __, logits: made.append(logits.numel()))
     batch = torch.randn(8, 300, 5), torch.full([8], 300), torch.randint(399, (8, 29)), torch.full([8], 29)
@@ -59,3 +61,11 @@ def test_the_whole_joint_is_never_held_or_handed_to_torchaudio(monkeypatch):
     assert sum(made) == 8 * 300 * 30 * 400
     assert max(*made, *handed) <= 100_000
     assert sum(kept) < sum(made) / 10
+
+
+@pytest.mark.parametrize(("cuda", "build"), [(None, "whl/cpu`"), ("12.8", "whl/cu128`")])
+def test_a_torchaudio_with_no_kernel_for_the_device_is_refused_with_the_right_build(monkeypatch, cuda, build):
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    module.check_torchaudio(torch.device("cpu"))
+    with pytest.raises(UserError, match=build):
+        module.check_torchaudio(torch.device("meta"))
