@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 # FFmpeg also reads playlists, which would let a file make it open other files and URLs.
-_FORMATS = "aac,amr,asf,avi,matroska,mov,mp3,mpeg,mpegts,ogg,wav"
+_FORMATS = "aac,amr,asf,avi,flac,matroska,mov,mp3,mpeg,mpegts,ogg,wav"
 _SECONDS_BEFORE_SEEK = 1.0  # A lossy decoder needs the frames before the one that is wanted.
 _FIRST_SEEK_SECONDS = 2.0  # A seek to the very start would misplace the delay that the encoder added.
 _CODECS_KEPT_OPEN = ("aac", "mp3")

@@ -1,6 +1,7 @@
 """Any ordinary audio file, or array, as mono float32 samples at the rate that a model wants."""
 
 import math
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ LOWEST_RATE, HIGHEST_RATE = 4_000, 768_000
 _MAX_CHANNELS = 64
 _LOUDEST = 2.0**32  # Integers that were stored unscaled still work. Far beyond them, powers overflow.
 _BLOCK_FRAMES = 1 << 18
+_UNKNOWN_LENGTH = 2**63 - 1
 
 
 class AudioError(UserError):
@@ -161,13 +163,16 @@ def _mono(blocks: Iterator[Samples], channel: int | None) -> Iterator[Samples]:
 def _open_sound(stream: BinaryIO) -> Iterator[Any]:
     """The file as libsndfile reads it, or None if it is one for FFmpeg."""
     try:
-        sound = soundfile.SoundFile(stream.fileno(), closefd=False)
+        # Its own descriptor: libsndfile 1.2.0 closes that of a file it refuses, even when told not to.
+        sound = soundfile.SoundFile(os.dup(stream.fileno()))
     except soundfile.LibsndfileError:
         yield None
         return
     with sound:
         # Read in blocks, libsndfile's MP3 goes silent for a moment after each one.
-        yield None if sound.format == "MP3" else sound
+        # Nor can soundfile finish a FLAC that was written to a pipe, whose header has no length.
+        is_piped = sound.format == "FLAC" and sound.frames == _UNKNOWN_LENGTH
+        yield None if sound.format == "MP3" or is_piped else sound
 
 
 def _frame_range(clip: Clip, rate: int) -> tuple[int, float]:
@@ -180,7 +185,11 @@ def _sound_blocks(sound: Any, clip: Clip) -> Iterator[Samples]:
     if position:
         if position >= sound.frames:
             raise AudioError("the offset is past the end of the recording")
-        sound.seek(position)
+        if sound.seekable():
+            sound.seek(position)
+        else:  # Telephone codecs, such as GSM.
+            for skipped in range(0, position, _BLOCK_FRAMES):
+                sound.read(min(_BLOCK_FRAMES, position - skipped))
     while len(block := sound.read(int(min(_BLOCK_FRAMES, stop - position)), "float32", always_2d=True)):
         position += len(block)
         yield block

@@ -44,6 +44,29 @@ def test_compressed_formats_whole_and_in_part(tmp_path, suffix):
     np.testing.assert_allclose(part[50:-50], expected[48016:56016][50:-50], atol=0.06)
 
 
+def test_part_of_a_file_in_which_libsndfile_cannot_seek(tmp_path):
+    soundfile.write(tmp_path / "call.wav", noise(20 * RATE), RATE, "GSM610")
+    whole = soundfile.read(tmp_path / "call.wav", 20 * RATE, dtype="float32")[0]
+    part = read_audio(Clip(tmp_path / "call.wav", 18, 1), RATE)  # More than a block in.
+    np.testing.assert_array_equal(part, whole[18 * RATE : 19 * RATE])
+
+
+def test_a_flac_whose_header_has_no_length(tmp_path):
+    path = tmp_path / "piped.flac"
+    soundfile.write(path, noise(5 * RATE), RATE)
+    whole, content = soundfile.read(path, dtype="float32")[0], path.read_bytes()
+    path.write_bytes(content[:22] + bytes(4) + content[26:])
+    np.testing.assert_array_equal(read_audio(Clip(path), RATE), whole)
+    np.testing.assert_array_equal(read_audio(Clip(path, 3, 1), RATE), whole[3 * RATE : 4 * RATE])
+
+
+def test_a_libsndfile_that_closes_what_it_refuses_leaves_the_file_to_ffmpeg(tmp_path, monkeypatch):
+    write_m4a(tmp_path / "clip.m4a", sine(RATE), RATE)
+    real = soundfile.SoundFile
+    monkeypatch.setattr(soundfile, "SoundFile", lambda file, **_: real(file, closefd=True))
+    assert measure_seconds(Clip(tmp_path / "clip.m4a")) == pytest.approx(1, abs=0.1)
+
+
 @pytest.mark.parametrize("suffix", ["mp3", "m4a"])
 def test_clips_of_one_recording_share_an_open_file_but_not_its_state(tmp_path, monkeypatch, suffix):
     def write(path, samples):
