@@ -9,6 +9,7 @@ from typing import Any
 import numba
 import numpy as np
 
+from newaconf.decode.compiling import compiled
 from newaconf.decode.emissions import Emissions
 from newaconf.decode.fusion_tables import HASH_BASE, HASH_SPACE, OFF_TREE, ROOT, FusionTables
 from newaconf.decode.search_settings import Found, SearchSettings
@@ -37,7 +38,7 @@ def compiled_search(
     ]
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled
 def _search(
     symbols: Any, log_probs: Any, tables: Any, weights: Any, width: int, margin: float, n_best: int
 ) -> Any:

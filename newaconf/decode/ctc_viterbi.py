@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numba
 import numpy as np
 
+from newaconf.decode.compiling import compiled
 from newaconf.decode.emissions import Emissions
 from newaconf.decode.tokens import Token
 
@@ -19,7 +19,7 @@ def likeliest_tokens(emissions: Emissions, pieces: Sequence[int], blank: int) ->
     return list(map(Token, pieces, frames[1::2].tolist(), np.exp(scores[1::2]).tolist()))
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled
 def _first_frames(symbols: Any, log_probs: Any, states: Any, blank: int) -> Any:
     """For each state, the frame on which the best path enters it, and its log-probability there."""
     count = len(states)

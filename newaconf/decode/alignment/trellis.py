@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
 from newaconf.decode.alignment.costs import SILENCE, Costs
+from newaconf.decode.compiling import compiled
 
 Indices = NDArray[np.int64]
 
@@ -76,7 +76,7 @@ class Trellis:
         return np.searchsorted(self.gaps, states, "right") - 1
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled
 def _viterbi(graph: Any, frames: Any, totals: Any, moves: Any, path: Any) -> bool:
     """Fill `path`, and say whether there is one. The caller allocates, which keeps compilation short.
 
