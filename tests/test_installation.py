@@ -20,7 +20,7 @@ from newaconf.model.folder import save_model
 from tests.helpers import ROOT, TINY_ENCODER, read_jsonl, tiny_model, tone_corpus
 from tests.whispers import tiny_whisper
 
-TRAIN = "train --train data/train.jsonl --dev data/dev.jsonl --config tiny.yaml --device cpu"
+TRAIN = "train --train data/train.jsonl --dev data/dev.jsonl --set epochs=1 --device cpu"
 CURE = "pip install --force-reinstall --no-deps torchaudio"
 # Runs its arguments as commands, all in one process, and prints their statuses last.
 COMMANDS = """
@@ -67,7 +67,7 @@ def work(tmp_path):
     folder = tmp_path / "मेरो work"
     tone_corpus(folder / "data", 4)
     tone_corpus(folder / "data", 2, seed=1, name="dev")
-    (folder / "tiny.yaml").write_text(yaml.safe_dump({"epochs": 1, "encoder": TINY_ENCODER}))
+    (folder / "tiny.yaml").write_text(yaml.safe_dump({"encoder": TINY_ENCODER}))
     save_model(tiny_model(transducer=TransducerConfig(8, 1, 8)), folder / "rnnt")
     tiny_whisper(folder / "whisper")
     return folder
@@ -101,10 +101,10 @@ def test_what_is_imported_is_declared_and_what_is_declared_is_imported():
 def test_beside_a_broken_torchaudio_all_but_rnnt_training_works(work, tmp_path):
     (tmp_path / "torchaudio.py").write_text("raise OSError('libcudart.so: cannot open shared object file')")
     commands = (
-        f"{TRAIN} --out ctc",
+        f"{TRAIN} --config tiny.yaml --out ctc",
         "transcribe rnnt data/dev.jsonl --head rnnt",
         "convert whisper converted",
-        f"{TRAIN} --out hybrid --head hybrid",
+        f"{TRAIN} --config tiny.yaml --out hybrid --head hybrid",
     )
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (tmp_path, ROOT)))}
     result = run(sys.executable, "-c", COMMANDS, *commands, cwd=work, env=environment)
