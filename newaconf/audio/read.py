@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -172,7 +173,8 @@ def _open(clip: Clip, stack: ExitStack) -> tuple[int, Iterator[Samples]]:
 def _open_sound(stream: BinaryIO, stack: ExitStack) -> Any:
     """The file as libsndfile reads it, or None if it is one for FFmpeg."""
     try:
-        sound = stack.enter_context(soundfile.SoundFile(stream.fileno(), closefd=False))
+        # Its own descriptor: libsndfile 1.2.0 closes that of a file it refuses, even when told not to.
+        sound = stack.enter_context(soundfile.SoundFile(os.dup(stream.fileno())))
     except soundfile.LibsndfileError:
         return None
     return None if sound.format == "MP3" or sound.subtype in _LEFT_TO_FFMPEG else sound

@@ -2,6 +2,8 @@
 
 import math
 import mmap
+import os
+import struct
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -14,6 +16,7 @@ from newaconf.lm.tables import build_tables
 from newaconf.text.normalise import MAX_WORD_CHARACTERS
 
 _KENLM_MAGIC = b"mmap lm "
+_KENLM_UNIGRAM_COUNT = struct.Struct("=108xQ")  # Its place in the header.
 
 
 class LanguageModel(Protocol):
@@ -47,9 +50,9 @@ class KenlmModel:
         except ImportError:
             raise UserError("it is a KenLM binary. Run `pip install kenlm`, or give its ARPA file.") from None
         try:
-            self._model = kenlm.Model(str(path))
-        except OSError as error:
-            raise UserError(f"kenlm cannot read it ({error}).") from None
+            self._model = kenlm.Model(os.fsencode(path))
+        except (OSError, UnicodeDecodeError) as error:  # Its own message may quote bytes that are not text.
+            raise UserError(f"kenlm cannot read it ({error.__cause__ or error}).") from None
         self._new_state, self.start, empty = kenlm.State, kenlm.State(), kenlm.State()
         self._model.BeginSentenceWrite(self.start)
         self._model.NullContextWrite(empty)
@@ -66,9 +69,8 @@ def load_language_model(path: Path) -> LanguageModel:
     ngrams = None if is_binary else read_arpa(path)
     try:
         model: LanguageModel = KenlmModel(path) if ngrams is None else TableModel(ngrams)
-        if (
-            max(map(len, model.unigrams)) > MAX_WORD_CHARACTERS
-        ):  # A search lists every beginning of each word.
+        # A search lists every beginning of each word.
+        if max(map(len, model.unigrams)) > MAX_WORD_CHARACTERS:
             raise UserError(
                 f"a word has over {MAX_WORD_CHARACTERS:,} characters. Estimate it without that one."
             )
@@ -80,7 +82,10 @@ def load_language_model(path: Path) -> LanguageModel:
 def _stored_units(path: Path) -> list[str]:
     """kenlm's module cannot list a vocabulary, but the file ends with it: <unk> first, a zero after each."""
     with path.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        first = content.rfind(b"<unk>\0")
+        first = content.find(b"<unk>\0")
         if first < 0:
             raise UserError("it was built without its vocabulary. Run build_binary again, without -v.")
-        return content[first:-1].decode(errors="replace").split("\0")
+        *units, _ = content[first:].decode(errors="replace").split("\0")
+        if len(units) < _KENLM_UNIGRAM_COUNT.unpack_from(content)[0]:  # kenlm does not read this far.
+            raise UserError("it is cut short. Copy it again.")
+        return units

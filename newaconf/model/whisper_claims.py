@@ -8,6 +8,7 @@ from typing import Any
 from newaconf.audio.read import HIGHEST_RATE
 from newaconf.files import read_json
 from newaconf.model.config import MAX_FFT_SIZE, MAX_LAYERS, MAX_MELS
+from newaconf.model.whisper import TASK
 from newaconf.settings import require
 
 _SETTINGS_FILES = ("config.json", "preprocessor_config.json", "processor_config.json")
@@ -55,23 +56,20 @@ def check_size(config: Any, folder: Path) -> None:
 
 def check_tokens(generation: Any, size: int, path: Path) -> None:
     """Each token that decoding uses must be one of the model's `size`."""
-    for key in (
-        "decoder_start_token_id",
-        "lang_to_id",
-        "task_to_id",
-        "suppress_tokens",
-        "begin_suppress_tokens",
-    ):
-        value = getattr(generation, key)
-        if key.endswith("_to_id"):
-            tokens = list(value.values()) if isinstance(value, dict) else None
-        else:
-            tokens = [value] if key.endswith("_id") else value or []
+
+    def check(key: str, tokens: object, end: int) -> None:
         require(
-            isinstance(tokens, list) and all(type(token) is int and 0 <= token < size for token in tokens),
+            isinstance(tokens, list) and all(type(token) is int and 0 <= token < end for token in tokens),
             f"{path}: '{key}' must hold token ids from 0 to {size - 1}. Copy the file again.",
         )
-    require("transcribe" in generation.task_to_id, f"{path}: 'task_to_id' has no 'transcribe'.")
+
+    check("decoder_start_token_id", [generation.decoder_start_token_id], size)
+    for key in ("lang_to_id", "task_to_id"):
+        ids = getattr(generation, key)
+        check(key, list(ids.values()) if isinstance(ids, dict) else None, size)
+    for key in ("suppress_tokens", "begin_suppress_tokens"):  # A smaller model may keep a larger one's lists.
+        check(key, getattr(generation, key) or [], 2**31)
+    require(TASK in generation.task_to_id, f"{path} has no task '{TASK}'. Copy the file again.")
 
 
 def _check_section(section: Mapping[str, Any], path: Path) -> None:

@@ -1,5 +1,7 @@
 """A Whisper on disk: the folder that transformers writes. Only opening or saving one imports transformers."""
 
+import json
+import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +11,7 @@ from typing import Any
 import torch
 
 from newaconf.errors import UserError, first_line
-from newaconf.files import read_json
+from newaconf.files import read_json, read_text
 from newaconf.model.weights import refuse_faults
 from newaconf.model.whisper import Whisper
 from newaconf.model.whisper_claims import check_settings, check_size, check_tokens
@@ -24,6 +26,18 @@ _NEEDED = (
     (_GENERATION_FILE,),
     ("preprocessor_config.json", "processor_config.json"),
     ("tokenizer.json", "merges.txt"),
+    ("tokenizer.json", "vocab.json"),
+)
+_PROCESSOR_FILES = {
+    *(_CONFIG_FILE, "preprocessor_config.json", "processor_config.json"),
+    *("tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt"),
+    *("added_tokens.json", "special_tokens_map.json", "normalizer.json"),
+}
+# The generation settings that describe the model. Others choose a way to decode, which here is greedy,
+# and transformers refuses to save those that greedy decoding would not use.
+_KEPT_SETTINGS = re.compile(
+    r".*(_token_id|_to_id|suppress_tokens)|language|forced_decoder_ids|is_multilingual"
+    r"|alignment_heads|max_initial_timestamp_index"
 )
 
 
@@ -36,20 +50,12 @@ def load_whisper(folder: Path, language: str | None = None) -> Whisper:
     """The model in float32, ready for inference."""
     _check_files(folder)
     check_settings(folder)
-    from transformers import WhisperConfig, WhisperForConditionalGeneration, WhisperProcessor
-
     try:
         with _quiet():
-            check_size(WhisperConfig.from_pretrained(folder), folder)
-            processor = WhisperProcessor.from_pretrained(folder, trust_remote_code=False)
-            network, report = WhisperForConditionalGeneration.from_pretrained(
-                folder,
-                dtype=torch.float32,
-                use_safetensors=True,
-                attn_implementation="sdpa",  # Or else config.json could name a kernel to download and run.
-                ignore_mismatched_sizes=True,  # They are named below.
-                output_loading_info=True,
-            )
+            processor = _load_processor(folder)
+            network, report = _load_network(folder)
+    except (UserError, ImportError, MemoryError):
+        raise
     except Exception as error:  # transformers, tokenizers and safetensors each have errors of their own.
         raise UserError(f"{folder} is damaged or cut short ({first_line(error)}). Copy it again.") from None
     _check_parts(network, processor, report, folder)
@@ -69,6 +75,42 @@ def whisper_files(model: Whisper) -> dict[str, bytes]:
             ) from None
         paths = sorted(Path(scratch).iterdir(), key=lambda path: (path.name == _CONFIG_FILE, path))
         return {path.name: path.read_bytes() for path in paths}
+
+
+def _load_processor(folder: Path) -> Any:
+    """From copies of its files: transformers takes no BOM, and does not say which file is at fault."""
+    from transformers import WhisperProcessor
+
+    with tempfile.TemporaryDirectory() as scratch:
+        for path in sorted(folder.iterdir()):
+            if path.name in _PROCESSOR_FILES:
+                text = json.dumps(read_json(path)) if path.suffix == ".json" else read_text(path)
+                Path(scratch, path.name).write_bytes(text.encode())
+        return WhisperProcessor.from_pretrained(scratch, trust_remote_code=False)
+
+
+def _load_network(folder: Path) -> tuple[Any, dict[str, Any]]:
+    """The network, and transformers' report of the tensors that did not fit it."""
+    from transformers import GenerationConfig, WhisperConfig, WhisperForConditionalGeneration
+
+    generation = read_json(folder / _GENERATION_FILE)
+    config = WhisperConfig.from_dict(
+        read_json(folder / _CONFIG_FILE) | {"return_dict": True, "output_attentions": False}
+    )
+    check_size(config, folder)
+    return WhisperForConditionalGeneration.from_pretrained(
+        folder,
+        config=config,
+        generation_config=GenerationConfig(
+            **{key: value for key, value in generation.items() if _KEPT_SETTINGS.fullmatch(key)}
+        ),
+        dtype=torch.float32,
+        use_safetensors=True,
+        attn_implementation="sdpa",  # Or else config.json could name a kernel to download and run,
+        use_kernels=False,  # and on a GPU transformers would fetch some unasked.
+        ignore_mismatched_sizes=True,  # The report names them.
+        output_loading_info=True,
+    )
 
 
 def _check_files(folder: Path) -> None:
@@ -116,12 +158,12 @@ def _quiet() -> Iterator[None]:
     """Hide transformers' own reports and progress bars, and leave its settings as they were."""
     from transformers.utils import logging
 
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    verbosity = logging.get_verbosity()
     logging.set_verbosity(logging.CRITICAL)
-    logging.disable_progress_bar()
+    # Not disable_progress_bar(): that and its opposite also switch the Hub client's bars.
+    hook = logging.set_tqdm_hook(lambda bar, given, named: bar(*given, **named | {"disable": True}))
     try:
         yield
     finally:
         logging.set_verbosity(verbosity)
-        if bars:
-            logging.enable_progress_bar()
+        logging.set_tqdm_hook(hook)

@@ -5,11 +5,12 @@ import sys
 import numpy as np
 import pytest
 import soundfile
+import torch
 
 from newaconf.model.folder import load_model, save_model
 from newaconf.train import audio_store, loop
 from newaconf.train.conformer_learner import ConformerLearner
-from newaconf.train.run_folder import RunFolder
+from newaconf.train.run_folder import Progress, RunFolder
 from tests.helpers import (
     DEVICES,
     RATE,
