@@ -29,7 +29,7 @@ class _Loader(yaml.SafeLoader):
         self._values = 0.0
         self._values_by_anchor: dict[str | None, float] = {}
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
         """An alias counts as all that it stands for, since a few lines of them can double without end."""
         event, before = self.peek_event(), self._values
         is_alias = isinstance(event, yaml.AliasEvent)

@@ -60,7 +60,9 @@ class _Container:
                 if position is None:
                     position = round(self._seconds_at(frame) * self.rate)
                 for converted in to_float.resample(frame):
-                    block = converted.to_ndarray().reshape(-1, len(converted.layout.channels))
+                    block = np.asarray(converted.to_ndarray(), np.float32).reshape(
+                        -1, len(converted.layout.channels)
+                    )
                     block_start, position = position, position + len(block)
                     if position > start:
                         yield block[max(start - block_start, 0) : int(min(stop, position)) - block_start]

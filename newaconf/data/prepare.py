@@ -163,7 +163,7 @@ def _warn_of_repeats(kept: list[_Checked]) -> None:
 
 def _warn_of_shared_speakers(kept: list[_Checked]) -> None:
     sides = {(speaker_key(item.entry.speaker), item.entry.split) for item in kept}
-    counts = Counter(speaker for speaker, split in sides if speaker and split)
+    counts = Counter[str | None](speaker for speaker, split in sides if speaker and split)
     names = {item.entry.speaker or "" for item in kept}
     if shared := sorted(name for name in names if counts[speaker_key(name)] > 1):
         logger.warning("The official splits share speakers, and are kept so: %s.", first_few(shared))

@@ -43,13 +43,12 @@ def align(said: Sequence[str], heard: Sequence[str]) -> list[Pair]:
 def _cuts(said: Sequence[str], heard: Sequence[str]) -> Iterator[_Cell]:
     """Cells along one alignment with the fewest edits, inside a run of correct tokens where there is one."""
     numbers = {token: str(number) for number, token in enumerate((*said, *heard))}
-    texts = (" ".join(numbers[token] for token in tokens) for tokens in (said, heard))
+    reference, hypothesis = (" ".join(numbers[token] for token in tokens) for tokens in (said, heard))
     i = j = since_cut = 0
     yield i, j
-    for chunk in jiwer.process_words(*texts).alignments[0]:
-        for step in range(
-            max(chunk.ref_end_idx - chunk.ref_start_idx, chunk.hyp_end_idx - chunk.hyp_start_idx)
-        ):
+    for chunk in jiwer.process_words(reference, hypothesis).alignments[0]:
+        length = max(chunk.ref_end_idx - chunk.ref_start_idx, chunk.hyp_end_idx - chunk.hyp_start_idx)
+        for step in range(length):
             if since_cut >= (_STRETCH if step and chunk.type == "equal" else 2 * _STRETCH):
                 yield i, j
                 since_cut = 0
