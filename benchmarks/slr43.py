@@ -54,7 +54,7 @@ def load_split(asr: Recognizer, name: str) -> Split:
 
 def read_slr54() -> list[Entry]:
     """Twenty original clips, from other microphones and both sexes."""
-    return list(open_corpus(SHARED / "data/slr54", lambda _: False, None).entries())
+    return list(open_corpus(SHARED / "data/slr54", lambda _: False, None, ()).entries())
 
 
 def estimate_lm(order: int = 5, split: Callable[[str], Sequence[str]] = str.split) -> NGrams:

@@ -4,16 +4,15 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
 from newaconf.data.manifest import read_manifest, read_rows
 from newaconf.experiments.paper import comparable_figures
 from newaconf.experiments.results import leak_note, table_row
 from newaconf.experiments.sources import is_current
 from newaconf.experiments.stages import RESULTS_FILE
 from newaconf.files import read_json, read_text, write_atomically
-from newaconf.scoring.rates import Scores, score, score_file
+from newaconf.scoring.rates import Scores, score_file
 from newaconf.scoring.significance import bootstrap_interval, holm_adjusted, paired_p_value
+from newaconf.scoring.tally import Tally
 
 _TITLES = {
     "zero-shot": "Zero-shot",
@@ -32,19 +31,15 @@ _BASELINE, _PSEUDO = "fine-tuned", "semi-supervised"
 
 @dataclass(frozen=True)
 class _Outcome:
-    """`errors` and `lengths` count the characters of each test clip."""
-
     dev: Scores
     test: Scores
-    errors: np.ndarray
-    lengths: np.ndarray
+    test_cer: Tally
 
     @classmethod
     def read(cls, folder: Path) -> "_Outcome":
         rows = [row for _, row in read_rows(folder / "test.jsonl")]
-        counts = [score([row["text"]], [row["pred_text"]]).characters["raw"] for row in rows]
-        errors, lengths = np.array([(each.total, each.length) for each in counts]).T
-        return cls(score_file(folder / "dev.jsonl"), score_file(folder / "test.jsonl"), errors, lengths)
+        tally = Tally.counted("cer", [row["text"] for row in rows], [row["pred_text"] for row in rows])
+        return cls(score_file(folder / "dev.jsonl"), score_file(folder / "test.jsonl"), tally)
 
 
 def write_comparison(experiment: Path) -> str:
@@ -88,12 +83,13 @@ def write_comparison(experiment: Path) -> str:
 
 def _against_baseline(outcomes: Mapping[str, _Outcome]) -> dict[str, float]:
     others = [name for name in outcomes if name != _BASELINE and _BASELINE in outcomes]
-    p_values = [paired_p_value(outcomes[name].errors - outcomes[_BASELINE].errors) for name in others]
+    errors = {name: outcome.test_cer.errors for name, outcome in outcomes.items()}
+    p_values = [paired_p_value(errors[name] - errors[_BASELINE]) for name in others]
     return dict(zip(others, holm_adjusted(p_values), strict=True))
 
 
 def _cells(outcome: _Outcome, p: float | None) -> list[str]:
-    low, high = bootstrap_interval(outcome.errors, outcome.lengths)
+    low, high = bootstrap_interval(outcome.test_cer.errors, outcome.test_cer.lengths)
     rates = (f"{outcome.dev.cer:.2f}", f"{outcome.test.cer:.2f}", f"{low:.2f} to {high:.2f}")
     return [*rates, "" if p is None else f"{p:.3f}" if p >= 0.001 else "< 0.001", f"{outcome.test.wer:.2f}"]
 

@@ -1,60 +1,23 @@
 """Kriti's four metrics and its ranks, with intervals and a test for each pair of systems."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from fractions import Fraction
 from itertools import combinations
 from typing import Any
 
-import jiwer
 import numpy as np
 
 from newaconf.experiments.benchmark.view import View
-from newaconf.scoring.rates import FORMS, Errors
-from newaconf.scoring.significance import bootstrap_interval, holm_adjusted, paired_p_value
+from newaconf.scoring.significance import holm_adjusted, paired_p_value
+from newaconf.scoring.tally import METRICS, Tally
 
 PRIMARY = "pi_wer"
-
-_METRICS = {
-    "pi_wer": (FORMS["pi"], jiwer.process_words),
-    "pi_cer": (FORMS["pi"], jiwer.process_characters),
-    "wer": (FORMS["raw"], jiwer.process_words),
-    "cer": (FORMS["raw"], jiwer.process_characters),
-}
-
-
-@dataclass(frozen=True)
-class Tally:
-    """The errors and the reference length of each utterance."""
-
-    errors: np.ndarray
-    lengths: np.ndarray
-
-    @property
-    def ratio(self) -> Fraction:
-        return Fraction(int(self.errors.sum()), max(int(self.lengths.sum()), 1))
-
-    def as_dict(self) -> dict[str, Any]:
-        return {
-            "percent": round(100 * float(self.ratio), 4),
-            "interval": [round(end, 4) for end in bootstrap_interval(self.errors, self.lengths)],
-            "errors": int(self.errors.sum()),
-            "length": int(self.lengths.sum()),
-        }
-
 
 Tallies = Mapping[str, Tally]
 
 
 def count_errors(view: View, hypotheses: Sequence[str]) -> Tallies:
-    tallies = {}
-    for metric, (rewrite, align) in _METRICS.items():
-        counts = [
-            Errors.counted(align(rewrite(sample.reference), rewrite(hypothesis)))
-            for sample, hypothesis in zip(view.samples, hypotheses, strict=True)
-        ]
-        tallies[metric] = Tally(np.array([c.total for c in counts]), np.array([c.length for c in counts]))
-    return tallies
+    references = [sample.reference for sample in view.samples]
+    return {metric: Tally.counted(metric, references, hypotheses) for metric in METRICS}
 
 
 def rank(systems: Mapping[str, Tallies]) -> dict[str, int]:
@@ -79,7 +42,7 @@ def compare(systems: Mapping[str, Tallies]) -> list[dict[str, Any]]:
     """For each pair in order, the second system's rates less the first's, and how sure that gap is."""
     pairs = list(combinations(systems, 2))
     rows: list[dict[str, Any]] = [{"first": first, "second": second, "gaps": {}} for first, second in pairs]
-    for metric in _METRICS:
+    for metric in METRICS:
         tallies = [(systems[first][metric], systems[second][metric]) for first, second in pairs]
         gaps = [Tally(second.errors - first.errors, first.lengths) for first, second in tallies]
         p_values = [paired_p_value(gap.errors) for gap in gaps]
