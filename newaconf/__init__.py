@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
     from newaconf.recognizer import Recognizer
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["UserError", "load"]
 
 
