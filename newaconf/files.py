@@ -169,6 +169,19 @@ def check_writable(path: Path, *, overwrite: bool) -> None:
         raise UserError(f"Cannot write {path}. Name a file in a folder that you may write to.")
 
 
+def check_not_read(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
+    """`--overwrite` is for an earlier result, and never costs what the result is made from."""
+
+    def identity(path: Path) -> tuple[int, int]:
+        status = path.stat()
+        return status.st_dev, status.st_ino
+
+    read = {identity(source) for source in inputs if source.exists()}
+    for output in outputs:
+        if output.exists() and identity(output) in read:
+            raise UserError(f"{output} is one of the inputs, and is never changed. Write somewhere else.")
+
+
 def write_outputs(contents: Mapping[Path, bytes], *, overwrite: bool) -> None:
     """Write files that belong together, in order. The last one marks the set as whole.
 

@@ -9,7 +9,7 @@ from typing import Literal
 from newaconf.errors import UserError, first_line
 
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(@[\w./-]+)?", re.ASCII)
-_FILE_SUFFIXES = {".ckpt", ".csv", ".json", ".jsonl", ".nemo", ".parquet", ".tsv"}
+_FILE_SUFFIXES = {".ckpt", ".csv", ".eaf", ".json", ".jsonl", ".nemo", ".parquet", ".textgrid", ".tsv"}
 _DISK_FAULTS = {errno.EACCES, errno.EDQUOT, errno.ENOSPC, errno.ENOTDIR, errno.EROFS}
 
 Kind = Literal["model", "dataset"]
@@ -20,7 +20,7 @@ def is_hub_id(source: str) -> bool:
     if not _HUB_ID.fullmatch(source):
         return False
     path = Path(source)
-    return path.suffix not in _FILE_SUFFIXES and not Path(path.parts[0]).exists()
+    return path.suffix.lower() not in _FILE_SUFFIXES and not Path(path.parts[0]).exists()
 
 
 def list_files(hub_id: str, kind: Kind) -> list[str]:

@@ -60,3 +60,12 @@ def test_on_a_disk_without_locks_two_writers_still_never_mix(tmp_path, monkeypat
         partial.write_text("first")
         files.write_atomically(tmp_path / "a", "second")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["first"]
+
+
+@pytest.mark.parametrize("command", ["lm a.txt -o link.txt", "tokenizer a.txt link.txt"])
+def test_overwrite_never_costs_an_input(cli, tmp_path, monkeypatch, command):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.txt").write_text("जि वने", "utf-8")
+    (tmp_path / "link.txt").symlink_to("a.txt")
+    assert "one of the inputs" in cli(*command.split(), "--overwrite").err
+    assert (tmp_path / "a.txt").read_text("utf-8") == "जि वने"

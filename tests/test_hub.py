@@ -40,6 +40,7 @@ def forget_the_list_of_files(cache, monkeypatch):
         ("corpus/table.csv", False),
         ("./owner/name", False),
         ("name", False),
+        ("corected/tape1.TextGrid", False),
     ],
 )
 def test_ids_are_told_from_paths(source, expected, tmp_path, monkeypatch):

@@ -95,7 +95,7 @@ def test_what_is_imported_is_declared_and_what_is_declared_is_imported():
     setup.read(ROOT / "setup.cfg")
     declared = {canonicalize_name(Requirement(x).name) for x in setup["options"]["install_requires"].split()}
     assert imported - declared == {"kenlm", "wandb"}  # Optional: each names its cure.
-    assert declared - imported == {"protobuf"}  # SentencePiece imports it, and does not declare it.
+    assert declared <= imported
 
 
 def test_beside_a_broken_torchaudio_all_but_rnnt_training_works(work, tmp_path):

@@ -21,6 +21,8 @@ _FORMATS = "aac,amr,asf,avi,caf,flac,matroska,mov,mp3,mpeg,mpegts,ogg,wav"
 _STATE_THEIR_LENGTH = ("flac", "matroska", "mov")
 _TAGS = (b"ID3", b"TAG")  # They lie between MP3 files that were joined.
 _SLACK_SECONDS = 0.25
+_JITTER_SECONDS, _MOST_OVERLAP_SECONDS = 0.1, 1.0
+_MOST_GAP_SECONDS = 600.0  # Or else a few bytes could stand for days of silence.
 _SECONDS_BEFORE_SEEK = 1.0  # A lossy decoder needs the frames before the one that is wanted.
 _FIRST_SEEK_SECONDS = 2.0  # A seek to the very start would misplace the delay that the encoder added.
 _CODECS_KEPT_OPEN = ("aac", "mp3")
@@ -53,23 +55,40 @@ class _Container:
 
         `EOFError` follows the last block of a file that is cut off.
         """
-        to_float = av.AudioResampler(format="flt", rate=self.rate)
-        position = None if offset > _FIRST_SEEK_SECONDS else 0
         try:
-            for frame in self._frames(offset):
-                if position is None:
-                    position = round(self._seconds_at(frame) * self.rate)
-                for converted in to_float.resample(frame):
-                    block = np.asarray(converted.to_ndarray(), np.float32).reshape(
-                        -1, len(converted.layout.channels)
-                    )
-                    block_start, position = position, position + len(block)
-                    if position > start:
-                        yield block[max(start - block_start, 0) : int(min(stop, position)) - block_start]
-                    if position >= stop:
-                        return
+            for position, block in self._placed(offset):
+                while start < (end := int(min(position, stop, start + self.rate))):
+                    yield np.zeros((end - start, block.shape[1]), np.float32)  # The recorder dropped this.
+                    start = end
+                if start < (end := int(min(position + len(block), stop))):
+                    yield block[start - position : end - position]
+                    start = end
+                if start >= stop:
+                    return
         except av.FFmpegError as error:
             raise ValueError(f"the audio is damaged ({error.strerror})") from None
+
+    def _placed(self, offset: float) -> Iterator[tuple[int, NDArray[np.float32]]]:
+        """Blocks, each with the number of its first sample.
+
+        Seeking and players go by the file's clock, so where the count of samples strays, the clock wins.
+        """
+        to_float = av.AudioResampler(format="flt", rate=self.rate)
+        position, heard = None if offset > _FIRST_SEEK_SECONDS else 0, 0.0
+        for frame in self._frames(offset):
+            seconds = self._seconds_at(frame)
+            if position is None:
+                position = round(seconds * self.rate)
+            elif frame.pts is not None and abs(jump := seconds - position / self.rate) > _JITTER_SECONDS:
+                if jump < -_MOST_OVERLAP_SECONDS or seconds - offset > _MOST_GAP_SECONDS + 10 * heard:
+                    raise ValueError(
+                        f"its clock jumps near {position / self.rate:.1f} s; save it again with an editor"
+                    )
+                position = round(seconds * self.rate)
+            for converted in to_float.resample(frame):
+                samples = np.asarray(converted.to_ndarray(), np.float32)
+                yield position, samples.reshape(-1, len(converted.layout.channels))
+                position, heard = position + converted.samples, heard + converted.samples / self.rate
 
     def _frames(self, offset: float) -> Iterator[av.AudioFrame]:
         """The frames from a little before `offset`. Damage fails if it leaves a gap after that."""

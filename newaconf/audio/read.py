@@ -16,6 +16,7 @@ import soxr
 from numpy.typing import ArrayLike, NDArray
 
 from newaconf.audio.channels import downmix
+from newaconf.audio.ogg import is_chained
 from newaconf.audio.wav_header import length_fault
 from newaconf.errors import UserError
 
@@ -30,6 +31,7 @@ AUDIO_SUFFIXES = frozenset(
 LOWEST_RATE, HIGHEST_RATE = 4_000, 768_000
 
 _MAX_CHANNELS = 64
+_MAX_OVERSHOOT_SECONDS = 0.5  # Kaldi's allowance for a segment that ends after its recording.
 _LOUDEST = 2.0**32  # Integers that were stored unscaled still work. Far beyond them, powers overflow.
 _BLOCK_VALUES = 1 << 18  # Of all channels together.
 # Read in blocks, libsndfile's MP3 goes silent for a moment after each one. In its GSM it cannot seek.
@@ -65,8 +67,8 @@ def read_audio(
 ) -> Samples:
     """The clip's samples, [time]. Reading stops with an error as soon as it passes `max_seconds`.
 
-    A file that is cut off gives what it holds, with a warning. With `whole` it fails, unless the clip has
-    its own duration: use that where a transcript may have words that the file has lost.
+    A file that is cut off gives what it holds, with a warning. With `whole`, a clip that has lost its end
+    fails: use that where a transcript may have words that the file lacks.
     """
     with _decoding(clip, whole) as (rate, blocks):
         mono, frames = [np.zeros(0, np.float32)], 0
@@ -147,7 +149,7 @@ def _decoding(clip: Clip, whole: bool = False) -> Iterator[tuple[int, Iterator[S
         with ExitStack() as stack:
             rate, blocks = _open(clip, stack)
             _check_rate(rate)
-            yield rate, _mono(_until_cut(blocks, clip, whole), clip.channel)
+            yield rate, _mono(_until_cut(blocks, clip, rate, whole), clip.channel)
     except (OSError, ValueError, soundfile.LibsndfileError) as error:
         kind = TooLong if isinstance(error, TooLong) else AudioError
         raise kind(f"{clip}: {getattr(error, 'strerror', None) or error}") from None
@@ -160,6 +162,8 @@ def _open(clip: Clip, stack: ExitStack) -> tuple[int, Iterator[Samples]]:
     if fault == "more audio":
         _warn_once(f"{clip.path}: it is longer than its header says, and is read to its end")
     elif (sound := _open_sound(stream, stack)) is not None:
+        if sound.format == "OGG" and is_chained(stream):
+            raise AudioError("it is several Ogg files end to end; give them apart, or join them in an editor")
         return sound.samplerate, _sound_blocks(sound, clip, is_cut_off=fault == "less audio")
 
     from newaconf.audio.container import open_container  # FFmpeg is slow to load.
@@ -209,15 +213,20 @@ def _sound_blocks(sound: Any, clip: Clip, is_cut_off: bool) -> Iterator[Samples]
         raise EOFError
 
 
-def _until_cut(blocks: Iterator[Samples], clip: Clip, whole: bool) -> Iterator[Samples]:
+def _until_cut(blocks: Iterator[Samples], clip: Clip, rate: int, whole: bool) -> Iterator[Samples]:
+    frames = 0
     try:
-        yield from blocks
+        for block in blocks:
+            frames += len(block)
+            yield block
     except EOFError:
         if whole and clip.duration is None:
             raise AudioError(
                 "the file is cut off; copy it again, or if no speech is lost, save it with an audio editor"
             ) from None
         _warn_once(f"{clip.path}: the file is cut off, and is read as far as it goes")
+    if whole and frames and (overshoot := (clip.duration or 0.0) - frames / rate) > _MAX_OVERSHOOT_SECONDS:
+        raise AudioError(f"the segment ends {overshoot:.1f} s after its recording")
 
 
 @cache  # A long recording is read twice, or once for each of its clips.

@@ -38,19 +38,21 @@ def lm(
 ) -> None:
     """Estimate an n-gram language model, and write it as ARPA."""
     from newaconf.data.manifest import read_sentences
-    from newaconf.files import check_writable
+    from newaconf.files import check_not_read, check_writable
     from newaconf.lm.arpa_writer import write_arpa
     from newaconf.lm.corpus import gather_sentences
     from newaconf.lm.estimate import estimate, pruning_thresholds
 
     thresholds = pruning_thresholds(_counts(prune), order)
+    held_out = [*([dev] if dev else ()), *(exclude or ())]
+    check_not_read([out], [*sources, *held_out])
     check_writable(out, overwrite=True)  # What it holds may turn out to be this very model.
     spelling, split = _spelling_and_splitter(model, language, units)
     dev_texts = [text for text in map(spelling.write, read_sentences(dev) if dev else ()) if text]
     if dev and not dev_texts:
         raise UserError(f"{dev} has no words to measure perplexity on. Leave --dev out.")
 
-    sentences = gather_sentences(sources, [*([dev] if dev else ()), *(exclude or ())], spelling)
+    sentences = gather_sentences(sources, held_out, spelling)
     ngrams = estimate(map(split, sentences), order, thresholds)
     write_arpa(ngrams, out, overwrite=overwrite)
     sizes = ", ".join(f"{len(level.ids):,} {n}-grams" for n, level in enumerate(ngrams.orders, 1))

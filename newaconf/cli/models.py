@@ -21,10 +21,11 @@ def tokenizer(
 ) -> None:
     """Learn a SentencePiece tokenizer from normalised text."""
     from newaconf.data.manifest import read_sentences
-    from newaconf.files import write_outputs
+    from newaconf.files import check_not_read, write_outputs
     from newaconf.text.normalise import normalise
     from newaconf.text.tokenizer import train_tokenizer, warn_of_foreign_characters
 
+    check_not_read([out], [source])
     texts = [normalise(text, keep_punctuation=keep_punctuation) for text in read_sentences(source)]
     warn_of_foreign_characters(texts)
     learnt = train_tokenizer(texts, size, kind)

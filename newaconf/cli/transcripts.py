@@ -1,7 +1,6 @@
 """Commands that make and score transcripts."""
 
 import logging
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -64,7 +63,7 @@ def transcribe(
     from newaconf import load
     from newaconf.experiments.documents import Request, plan_documents, write_documents
 
-    request = Request(inputs, output, form, timestamps, tier or (), overwrite)
+    request = Request(inputs, output, form, timestamps, tier or (), channel, overwrite)
     if n_best and request.format != "jsonl":
         raise UserError("--n-best needs --format jsonl.")
     documents = plan_documents(request)
@@ -75,9 +74,7 @@ def transcribe(
             lm, head=head, beam=beam, lm_weight=lm_weight, word_bonus=word_bonus, unseen_cost=unseen_cost
         )
         logger.info("Searching with the %s head: %s.", search.head, search.settings)
-    clips = [
-        replace(clip, channel=channel or clip.channel) for document in documents for clip in document.clips
-    ]
+    clips = [clip for document in documents for clip in document.clips]
     transcripts = recognizer.transcribe_each(
         clips, head=head, search=search, n_best=n_best, batch_size=batch_size
     )

@@ -24,7 +24,6 @@ logger = logging.getLogger(__name__)
 Row = dict[str, Any]
 
 _FAULTS_SHOWN = 20
-_MAX_OVERSHOOT_SECONDS = 0.5  # Kaldi's allowance for a segment that ends after its recording.
 
 
 @dataclass(frozen=True)
@@ -133,8 +132,6 @@ def _check(entry: Entry, out_dir: Path, overwrite: bool) -> _Checked:
     result = seconds_or_fault(entry.clip, embedded, whole=True)
     if isinstance(result, str):
         return replace(item, fault=result)
-    if (overshoot := (entry.clip.duration or 0.0) - result) > _MAX_OVERSHOOT_SECONDS:
-        return replace(item, fault=f"the segment ends {overshoot:.1f} s after its recording")
     return replace(item, seconds=round(result, 3))
 
 

@@ -4,19 +4,21 @@ import logging
 import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
 
-from newaconf.audio.read import Clip
+from newaconf.audio.read import AUDIO_SUFFIXES, Clip
+from newaconf.data.corpora.measure import seconds_or_fault
 from newaconf.data.inputs import gather_utterances
-from newaconf.data.manifest import Utterance, is_manifest
+from newaconf.data.manifest import Utterance, channel_field, is_manifest
 from newaconf.decode.transcript import Transcript
-from newaconf.errors import UserError, first_few
+from newaconf.errors import first_few
 from newaconf.experiments.rendering import Format, lines, one_recording, rows
-from newaconf.files import AlreadyExists, already_exists, check_writable, write_atomically
+from newaconf.files import AlreadyExists, already_exists, check_not_read, check_writable, write_atomically
 from newaconf.formats.elan_blanks import open_blanks
+from newaconf.formats.textgrid import PRAAT_OPENS
 from newaconf.settings import require
 
 logger = logging.getLogger(__name__)
@@ -24,6 +26,7 @@ logger = logging.getLogger(__name__)
 # The formats that hold one recording.
 _TIMED: dict[Format, str] = {"srt": ".srt", "vtt": ".vtt", "eaf": ".eaf", "textgrid": ".TextGrid"}
 _SUFFIXES: dict[Format, str] = {"text": ".txt", "jsonl": ".jsonl", **_TIMED}
+_MOST_PADDING_SECONDS = 0.25  # What an encoder may add to a recording.
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,7 @@ class Request:
     form: Format | None = None
     timestamps: bool = False
     tiers: Sequence[str] = ()
+    channel: int | None = None
     overwrite: bool = False
 
     @property
@@ -87,10 +91,16 @@ def plan_documents(request: Request) -> list[Document]:
     if output and request.wants_folder:
         return _unwritten(_by_recording(request, output), request.overwrite)
     if output:
-        _check_not_read([output], request.inputs if form in _TIMED else ())
+        require(
+            output.suffix.lower() not in AUDIO_SUFFIXES, f"{output} is a name for audio. Give -o another."
+        )
+        # A manifest may be replaced by itself with its transcripts added.
+        check_not_read(
+            [output], [each for each in request.inputs if not (form == "jsonl" and is_manifest(each))]
+        )
         check_writable(output, overwrite=request.overwrite)
     if form not in _TIMED:
-        utterances = gather_utterances(request.inputs, _folder_of(output))
+        utterances = _on_channel(gather_utterances(request.inputs, _folder_of(output)), request.channel)
         named = any(source.is_dir() for source in request.inputs)  # The user does not know a folder's order.
         render = (
             partial(rows, utterances, request.timestamps)
@@ -142,7 +152,7 @@ class _Recording:
 def _recordings(inputs: Sequence[Path]) -> Iterator[_Recording]:
     for source in dict.fromkeys(inputs):
         if source.is_dir():
-            paths = (each.clip.path for each in gather_utterances([source], source))
+            paths = _without_conversions([each.clip.path for each in gather_utterances([source], source)])
             yield from (_Recording(path, path.relative_to(source)) for path in paths)
         elif is_manifest(source):
             by_file = defaultdict(list)
@@ -154,8 +164,25 @@ def _recordings(inputs: Sequence[Path]) -> Iterator[_Recording]:
             yield _Recording(source, Path(source.name))
 
 
+def _without_conversions(paths: Sequence[Path]) -> list[Path]:
+    """Files of one stem and one length are one recording, as a phone's M4A and the WAV made for Praat are."""
+    by_stem = defaultdict(list)
+    for path in sorted(paths, key=lambda path: path.suffix.lower() not in PRAAT_OPENS):
+        by_stem[path.with_suffix("")].append(path)
+    conversions = set()
+    for first, *others in by_stem.values():
+        for other in others:
+            match seconds_or_fault(Clip(first)), seconds_or_fault(Clip(other)):
+                case float(one), float(two) if abs(one - two) < _MOST_PADDING_SECONDS:
+                    logger.warning("Not reading %s: %s has its name and its length.", other, first)
+                    conversions.add(other)
+    return [path for path in paths if path not in conversions]
+
+
 def _by_recording(request: Request, folder: Path) -> list[Document]:
     recordings, suffix = list(_recordings(request.inputs)), _SUFFIXES[request.format]
+    if request.channel:
+        suffix = f".channel{request.channel}{suffix}"
     # Folded, because on many disks names that differ only in case are one file.
     stems = Counter(str(each.name.with_suffix("")).casefold() for each in recordings)
     paths = []
@@ -169,7 +196,7 @@ def _by_recording(request: Request, folder: Path) -> list[Document]:
             f"{other.path} and {recording.path} would both be written to {path}. Give each its own -o.",
         )
         paths.append(path)
-    _check_not_read(paths, [each for each in request.inputs if _is_eaf(each) or is_manifest(each)])
+    check_not_read(paths, [each for each in request.inputs if _is_eaf(each) or is_manifest(each)])
     return [_document(request, recording, path) for recording, path in zip(recordings, paths, strict=True)]
 
 
@@ -194,23 +221,28 @@ def _document(request: Request, recording: _Recording, path: Path | None) -> Doc
     folder = _folder_of(path)
     if _is_eaf(recording.path):
         blanks = open_blanks(recording.path, request.tiers)
-        clips, render = blanks.clips, lambda heard: blanks.filled([each.text for each in heard], folder)
+        clips = [replace(clip, channel=request.channel) for clip in blanks.clips]
+
+        def render(heard: Sequence[Transcript]) -> str:
+            return blanks.filled([each.text for each in heard], folder)
     else:
-        utterances = recording.listed or gather_utterances([recording.path], folder)
+        utterances = _on_channel(
+            recording.listed or gather_utterances([recording.path], folder), request.channel
+        )
         clips = [each.clip for each in utterances]
         render = partial(one_recording, request.format, utterances, request.timestamps, folder)
     return Document(path, clips, lambda heard: None if all(each.error for each in heard) else render(heard))
 
 
-def _check_not_read(outputs: Sequence[Path], inputs: Sequence[Path]) -> None:
-    def identity(path: Path) -> tuple[int, int]:
-        status = path.stat()
-        return status.st_dev, status.st_ino
-
-    read = {identity(source) for source in inputs if source.exists()}
-    for output in outputs:
-        if output.exists() and identity(output) in read:
-            raise UserError(f"{output} is one of the inputs, and is never changed. Write somewhere else.")
+def _on_channel(utterances: Sequence[Utterance], channel: int | None) -> Sequence[Utterance]:
+    """Their rows name the channel too, so that later commands hear the same one."""
+    if channel is None:
+        return utterances
+    clips = (replace(each.clip, channel=channel) for each in utterances)
+    return [
+        replace(each, clip=clip, row={**each.row, **channel_field(clip)})
+        for each, clip in zip(utterances, clips, strict=True)
+    ]
 
 
 def _is_eaf(path: Path) -> bool:

@@ -21,6 +21,8 @@ def one_recording(
 ) -> str:
     """A file to be saved in `folder`. All the `utterances` are clips of one audio file."""
     recording = utterances[0].clip.path
+    channels = {each.clip.channel for each in utterances}
+    channel = channels.pop() if len(channels) == 1 else None
     spoken = (
         replace(segment, speaker=utterance.speaker)
         for utterance, transcript in zip(utterances, heard, strict=True)
@@ -37,9 +39,9 @@ def one_recording(
         case "vtt":
             return to_vtt(segments)
         case "eaf":
-            return to_eaf(segments, recording, folder)
+            return to_eaf(segments, recording, folder, channel)
         case "textgrid":
-            return to_textgrid(segments, measure_seconds(Clip(recording)))
+            return to_textgrid(segments, measure_seconds(Clip(recording)), channel)
 
 
 def rows(utterances: Sequence[Utterance], timestamps: bool, heard: Sequence[Transcript]) -> str:

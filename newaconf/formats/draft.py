@@ -11,7 +11,9 @@ from dataclasses import dataclass, field
 from newaconf.formats.timed import Segment
 
 TRANSCRIPTION, WORDS = "transcription", "words"
-TRANSCRIPTION_TIER = re.compile(rf"{TRANSCRIPTION}(-overlap\d+)?(@(?P<speaker>.+))?")
+TRANSCRIPTION_TIER = re.compile(
+    rf"{TRANSCRIPTION}(-channel(?P<channel>[1-9]\d{{0,3}}))?(-overlap\d+)?(@(?P<speaker>.+))?"
+)
 
 NOT_XML = re.compile("[\x00-\x1f\ud800-\udfff\ufffe\uffff]")
 
@@ -56,8 +58,12 @@ class DraftTier:
         self.labels.append(Label(one_line(text), first, max(milliseconds(end), first + 1), confidence))
 
 
-def lay_out(segments: Sequence[Segment]) -> list[DraftTier]:
-    """A transcription tier for each speaker, and more where one's segments overlap; then their words."""
+def lay_out(segments: Sequence[Segment], channel: int | None) -> list[DraftTier]:
+    """A transcription tier for each speaker, and more where one's segments overlap; then their words.
+
+    The names say which `channel` was heard, since a TextGrid has no other place for it.
+    """
+    heard = f"-channel{channel}" if channel else ""
     lanes: dict[str, list[tuple[DraftTier, DraftTier]]] = defaultdict(list)
     for segment in segments:
         speaker = one_line(segment.speaker or "")
@@ -65,7 +71,7 @@ def lay_out(segments: Sequence[Segment]) -> list[DraftTier]:
         # Segments that only touch may overlap by a millisecond once they are rounded.
         lane = next((lane for lane in own if lane[0].end <= milliseconds(segment.start) + 1), None)
         if lane is None:
-            suffix = (f"-overlap{len(own)}" if own else "") + (f"@{speaker}" if speaker else "")
+            suffix = heard + (f"-overlap{len(own)}" if own else "") + (f"@{speaker}" if speaker else "")
             lane = DraftTier(TRANSCRIPTION, suffix, speaker), DraftTier(WORDS, suffix, speaker)
             own.append(lane)
         transcription, words = lane
@@ -74,7 +80,7 @@ def lay_out(segments: Sequence[Segment]) -> list[DraftTier]:
             words.add(word.text, word.start, word.end, word.confidence)
     pairs = [lane for own in lanes.values() for lane in own]
     tiers = [transcription for transcription, _ in pairs] + [words for _, words in pairs if words.labels]
-    return tiers or [DraftTier(TRANSCRIPTION, "", "")]
+    return tiers or [DraftTier(TRANSCRIPTION, heard, "")]
 
 
 def milliseconds(seconds: float) -> int:

@@ -29,7 +29,7 @@ _CONSTRAINTS = {
 _Slots = dict[tuple[str, Label], dict[str, str]]
 
 
-def to_eaf(segments: Sequence[Segment], recording: Path, folder: Path) -> str:
+def to_eaf(segments: Sequence[Segment], recording: Path, folder: Path, channel: int | None = None) -> str:
     """A draft of `recording`, to be saved in `folder`.
 
     Words are on an independent tier, so that moving or splitting a segment never involves them.
@@ -44,7 +44,7 @@ def to_eaf(segments: Sequence[Segment], recording: Path, folder: Path) -> str:
         MIME_TYPE=mime_type(recording),
         RELATIVE_MEDIA_URL=relative_link(recording, folder),
     )
-    tiers = lay_out(segments)
+    tiers = lay_out(segments, channel)
     slots = _add_time_order(document, tiers)
     numbers = count(1)
     for tier in tiers:

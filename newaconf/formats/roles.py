@@ -49,6 +49,12 @@ def stated_speaker(tier: Tier) -> str:
     return (draft and draft["speaker"]) or ""
 
 
+def stated_channel(tier: Tier) -> int | None:
+    """The one channel that a draft's tier was heard from."""
+    draft = TRANSCRIPTION_TIER.fullmatch(tier.name)
+    return int(draft["channel"]) if draft and draft["channel"] else None
+
+
 def speaker_in_name(tier: Tier) -> str:
     """`Ram` for `tx@Ram`, `Ram transcription` or `Ram`. Empty for `default` or `transcription`."""
     if TRANSCRIPTION_TIER.fullmatch(tier.name):

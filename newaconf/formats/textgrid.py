@@ -16,14 +16,16 @@ from newaconf.formats.timed import Segment
 
 logger = logging.getLogger(__name__)
 
+PRAAT_OPENS = (".aif", ".aiff", ".flac", ".mp3", ".oga", ".ogg", ".opus", ".sph", ".wav")
+
 # Both forms are one series of strings and numbers. All else is there for people: `xmin =`, `[3]`, `! ...`.
 _TOKEN = re.compile(r'(?P<value>"(?:[^"]++|"")*+"|"|[-+.\d][^\s"!]*)|![^\n]*|[^\s"=]+')
 _CURE = "Open it in Praat, and choose Save as text file."
 
 
-def to_textgrid(segments: Sequence[Segment], seconds: float) -> str:
+def to_textgrid(segments: Sequence[Segment], seconds: float, channel: int | None = None) -> str:
     """A draft of a recording that is `seconds` long, in the long text form."""
-    drafts = lay_out(segments)
+    drafts = lay_out(segments, channel)
     tiers = {tier.name: tier.labels for tier in drafts}
     for tier in drafts:
         if confidences := tier.confidences:

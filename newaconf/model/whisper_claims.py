@@ -50,7 +50,8 @@ def check_size(config: Any, folder: Path) -> None:
         rows += [width, layers * (4 * width + 2 * abs(inner))]
     stored_bytes = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
     require(
-        abs(width) * sum(map(abs, rows)) <= stored_bytes, "config.json describes more than its weights hold"
+        abs(width) * sum(map(abs, rows)) <= stored_bytes,
+        f"{folder} is damaged or cut short: config.json describes more than its weights hold. Copy it again.",
     )
 
 

@@ -12,6 +12,7 @@ import newaconf
 from newaconf.audio.read import Clip
 from newaconf.model.folder import save_model
 from tests.annotations import read_with_praat, write_eaf
+from tests.audio.sounds import encode
 from tests.helpers import RATE, bursts, noise, read_jsonl, snapshot, tiny_model
 
 QUIET = noise(15 * RATE) / 30
@@ -128,3 +129,45 @@ def test_the_sound_of_a_video(cli, tmp_path, asr, name, codec):
     (row,) = read_jsonl(tmp_path / "a.jsonl")
     expected = [each.start for each in asr.transcribe("field/talk.wav").segments]
     assert [each["start"] for each in row["pred_segments"]] == pytest.approx(expected, abs=0.1)
+
+
+@pytest.mark.usefixtures("asr")
+@pytest.mark.parametrize("form", ["eaf", "textgrid"])
+def test_a_draft_for_each_microphone_trains_on_that_microphone(cli, tmp_path, form):
+    left = np.concatenate([part for seed in range(4) for part in (QUIET, bursts(3 * RATE, seed))])
+    soundfile.write("field/talk.wav", np.stack([left, np.roll(left, -RATE)], 1), RATE)
+    for channel in (1, 2):
+        assert (
+            cli("transcribe", "model", "field", "--format", form, "-o", "field/", "--channel", channel).status
+            == 0
+        )
+    assert cli("prepare", "field", "data").status == 0
+    rows = [row for path in (tmp_path / "data").glob("*.jsonl") for row in read_jsonl(path)]
+    assert sorted((row["audio_channel"], round(row["offset"])) for row in rows) == [
+        (channel, start - channel) for channel in (1, 2) for start in (16, 34, 52, 70)
+    ]
+    cli("transcribe", "model", "field/talk.wav", "-o", "a.jsonl", "--channel", 2)
+    assert read_jsonl(tmp_path / "a.jsonl")[0]["audio_channel"] == 2
+
+
+@pytest.mark.usefixtures("asr")
+def test_a_wav_made_for_praat_gets_no_second_draft(cli, tmp_path):
+    (tmp_path / "field/talk.wav").unlink()
+    encode(tmp_path / "field/talk.m4a", [TALK.astype(np.float32)], RATE)
+    command = "transcribe", "model", "field", "--format", "textgrid", "-o", "drafts/"
+    cli(*command)
+    assert "put the recording beside talk.TextGrid" in cli("prepare", "drafts", "data").err
+    soundfile.write("field/talk.wav", TALK, RATE)
+    cli(*command)
+    assert list(map(str, snapshot(tmp_path / "drafts"))) == ["talk.TextGrid"]
+
+
+@pytest.mark.usefixtures("asr")
+@pytest.mark.parametrize(
+    ("source", "output"), [("field/talk.wav",) * 2, ("field", "field/talk.wav"), ("field/tape",) * 2]
+)
+def test_a_recording_is_never_replaced_by_its_transcript(cli, tmp_path, source, output):
+    soundfile.write("field/tape", TALK, RATE, format="WAV")
+    before = snapshot(tmp_path / "field")
+    assert cli("transcribe", "model", source, "-o", output, "--overwrite").status == 1
+    assert snapshot(tmp_path / "field") == before

@@ -145,6 +145,7 @@ def test_clips_that_cannot_be_used_are_listed_with_their_reasons(train, work):
     (work / "data/cut.wav").write_bytes((work / "data/long.wav").read_bytes()[:RATE])
     bad = {
         "cut off": {"audio_filepath": "cut.wav", "text": "क"},
+        "ends 2.0 s after": {"audio_filepath": "long.wav", "offset": 30, "duration": 3, "text": "क"},
         "No such file": {"audio_filepath": "gone.wav", "text": "क"},
         "NaN": {"audio_filepath": "nan.wav", "text": "क"},
         "max_clip_seconds": {"audio_filepath": "long.wav", "text": "क"},

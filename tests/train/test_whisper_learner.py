@@ -41,7 +41,7 @@ def test_it_learns_from_a_manifest_and_is_scored_like_any_model(fine_tune, cli, 
     )
     assert scores["wer"] == pytest.approx(min(row["dev_wer"] for row in metrics), abs=1e-4)
     assert scores["cer"] < 40 < metrics[0]["dev_cer"]
-    assert newaconf.load("exp/model").max_seconds == 1
+    assert newaconf.load("exp/model").model.window_seconds == 1
 
 
 def test_the_papers_settings_are_the_default_and_a_stopped_run_ends_as_an_unbroken_one(fine_tune, work):

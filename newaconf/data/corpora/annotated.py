@@ -2,7 +2,9 @@
 
 import logging
 import os
+import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -13,14 +15,14 @@ from newaconf.data.corpora.tier_choice import obvious_tiers
 from newaconf.data.corpora.versions import without_versions
 from newaconf.errors import UserError, first_few
 from newaconf.formats.elan_reader import Eaf
-from newaconf.formats.roles import is_placeholder, speaker_in_name, stated_speaker
-from newaconf.formats.textgrid import read_textgrid
+from newaconf.formats.roles import is_placeholder, speaker_in_name, stated_channel, stated_speaker
+from newaconf.formats.textgrid import PRAAT_OPENS, read_textgrid
 from newaconf.formats.tiers import Tier, clip_of, list_tiers, matching
 
 logger = logging.getLogger(__name__)
 
-_PRAAT_OPENS = (".aif", ".aiff", ".flac", ".mp3", ".oga", ".ogg", ".opus", ".sph", ".wav")
 _TIERS_SHOWN = 30
+_CHANNEL = re.compile(r"\.channel\d+$")  # As `transcribe --channel` names a draft.
 
 
 def is_annotated(file: Path) -> bool:
@@ -57,10 +59,11 @@ def read_annotated(files: Sequence[Path], root: Path, patterns: Sequence[str]) -
 def _open(file: Path, finder: AudioFinder) -> tuple[list[Tier], Path, float]:
     """The tiers, the recording and its time origin. A missing recording gets the path where it should be."""
     if file.suffix.lower() == ".textgrid":
-        return read_textgrid(file), _by_name(file, file.stem, finder) or file.with_suffix(""), 0.0
+        found = _by_name(file, file.stem, finder) or _by_name(file, _CHANNEL.sub("", file.stem), finder)
+        return read_textgrid(file), found or file.with_suffix(""), 0.0
     eaf = Eaf(file)
-    if found := eaf.find_recording():
-        return eaf.tiers, *found
+    if linked := eaf.find_recording():
+        return eaf.tiers, *linked
     # Only the linked names, if there are any: another file may not start at the same moment.
     names = [(link.name, link.origin) for link in eaf.links.values()] or [(file.stem, 0.0)]
     for name, origin in names:
@@ -75,7 +78,7 @@ def _by_name(file: Path, name: str, finder: AudioFinder) -> Path | None:
     matches = [match for match in matches if match.parent == file.parent] or matches
     # Praat cannot open a phone's M4A, so the WAV that was made from it is the one that was annotated.
     if len({match.parent for match in matches}) == 1:
-        matches = [match for match in matches if match.suffix.lower() in _PRAAT_OPENS] or matches
+        matches = [match for match in matches if match.suffix.lower() in PRAAT_OPENS] or matches
     if len(matches) > 1:
         raise UserError(
             f"{file}: its recording could be {first_few([str(match) for match in matches])}. "
@@ -94,11 +97,14 @@ def _speaker(tier: Tier, scope: str) -> str | None:
 
 def _entries(file: Path, tier: Tier, recording: Path, origin: float, speaker: str | None) -> list[Entry]:
     entries = []
+    missing = None if os.path.isfile(recording) else f"No such file; put the recording beside {file.name}"  # noqa: PTH113
     for annotation in tier.annotations:
         clip = clip_of(annotation, recording, origin)
-        fault = None if clip else f"the annotation on '{tier.name}' has no stretch of the recording to itself"
-        where = f"{file}:{annotation.line}"
-        entries.append(Entry(where, clip or Clip(recording), annotation.text, speaker, fault=fault))
+        fault = (
+            missing if clip else f"the annotation on '{tier.name}' has no stretch of the recording to itself"
+        )
+        clip = replace(clip or Clip(recording), channel=stated_channel(tier))
+        entries.append(Entry(f"{file}:{annotation.line}", clip, annotation.text, speaker, fault=fault))
     return entries
 
 

@@ -18,7 +18,7 @@ _THREADS = 4
 def seconds_or_fault(clip: Clip, embedded: bytes | None = None, *, whole: bool = False) -> float | str:
     """The length of the clip, or of the file whose bytes are `embedded`; or else why it cannot be used.
 
-    With `whole`, a file that is cut off cannot.
+    With `whole`, a clip that has lost its end cannot.
     """
     if embedded is not None:
         with tempfile.TemporaryDirectory() as folder:

@@ -69,6 +69,8 @@ def read_table(path: Path, finder: AudioFinder, roles: Sequence[str] = ()) -> li
         entries.append(Entry(where, clip, row["text"], speaker, split, language=language))
     if header and "start" not in shape.columns:
         _check_no_times_are_missed(header, entries, f"{path}:{rows[0].line}")
+    if "start" in shape.columns:
+        _check_no_end_is_missed(entries)
     return entries
 
 
@@ -86,6 +88,16 @@ def _check_no_times_are_missed(header: list[str], entries: list[Entry], where: s
             f"{where}: rows share a recording, but '{starts[0]}' is not read as their times. "
             "Name the columns 'start' and 'end', and write them in seconds."
         )
+
+
+def _check_no_end_is_missed(entries: list[Entry]) -> None:
+    """A row with no end goes on to the end of its recording, which only the last can mean."""
+    latest = {each.clip.path: each.clip.offset for each in sorted(entries, key=lambda each: each.clip.offset)}
+    for entry in entries:
+        if entry.text and entry.clip.duration is None and entry.clip.offset < latest[entry.clip.path]:
+            raise UserError(
+                f"{entry.where}: a later row shares its recording, so give it an 'end' in seconds."
+            )
 
 
 def _find_header(path: Path, lines: list[str]) -> _Shape | None:

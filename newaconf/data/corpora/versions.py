@@ -18,11 +18,11 @@ _Span = tuple[int, int]
 def without_versions(files: dict[Path, list[Entry]]) -> dict[Path, list[Entry]]:
     """Leave out each file that another only repeats or fills in, and refuse those that disagree.
 
-    Every file has at least one entry, and all of them are of one recording.
+    Every file has at least one entry, and all of them are of one recording. Each channel counts as one.
     """
     by_recording = defaultdict(list)
     for file, entries in files.items():
-        by_recording[os.path.realpath(entries[0].clip.path)].append(file)
+        by_recording[os.path.realpath(entries[0].clip.path), entries[0].clip.channel].append(file)
     kept = dict(files)
     for versions in by_recording.values():
         for file, other in permutations(reversed(versions), 2):
@@ -66,11 +66,12 @@ def _check_apart(versions: dict[Path, list[Entry]]) -> None:
 
 def _warn_of_copies(files: dict[Path, list[Entry]]) -> None:
     """A recording that was copied or converted is another file, but its name and its times give it away."""
-    first: dict[tuple[str, _Span], Path] = {}
+    first: dict[tuple[str, int | None, _Span], Path] = {}
     pairs = set()
     for file, entries in files.items():
+        clip = entries[0].clip
         for span, _ in _spoken(entries):
-            if (other := first.setdefault((entries[0].clip.path.stem, span), file)) != file:
+            if (other := first.setdefault((clip.path.stem, clip.channel, span), file)) != file:
                 pairs.add(f"{other} and {file}")
     if pairs:
         logger.warning(
