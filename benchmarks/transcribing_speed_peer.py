@@ -11,6 +11,7 @@ from training_speed_peer import build
 
 def main(checkpoint: Path, folder: Path, device: str, runs: int) -> None:
     model = build(checkpoint, folder).to(device).eval()
+    model.cfg.validation_ds = {}  # NeMo's transcribe() reads it.
     model.save_to(str(folder / "full.nemo"))
     rows = list(map(json.loads, (folder / "train.jsonl").read_text("utf-8").splitlines()))
     paths = [row["audio_filepath"] for row in rows]

@@ -1,5 +1,7 @@
 """`transcribe` as a linguist uses it: recordings in, files for ELAN, Praat and players out."""
 
+import re
+
 import av
 import numpy as np
 import pympi
@@ -134,13 +136,18 @@ def test_the_sound_of_a_video(cli, tmp_path, asr, name, codec):
 @pytest.mark.usefixtures("asr")
 @pytest.mark.parametrize("form", ["eaf", "textgrid"])
 def test_a_draft_for_each_microphone_trains_on_that_microphone(cli, tmp_path, form):
-    left = np.concatenate([part for seed in range(4) for part in (QUIET, bursts(3 * RATE, seed))])
+    left = np.tile(TALK, 2)
     soundfile.write("field/talk.wav", np.stack([left, np.roll(left, -RATE)], 1), RATE)
     for channel in (1, 2):
         assert (
             cli("transcribe", "model", "field", "--format", form, "-o", "field/", "--channel", channel).status
             == 0
         )
+    # Corrected, so that there are enough different sentences to split.
+    first = next((tmp_path / "field").glob("talk.channel1.*"))
+    first.write_text(
+        re.sub("[क-ह]+", lambda word: f"{word[0]}{word.start()}", first.read_text("utf-8")), "utf-8"
+    )
     assert cli("prepare", "field", "data").status == 0
     rows = [row for path in (tmp_path / "data").glob("*.jsonl") for row in read_jsonl(path)]
     assert sorted((row["audio_channel"], round(row["offset"])) for row in rows) == [
