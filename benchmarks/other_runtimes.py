@@ -30,6 +30,7 @@ from newaconf.recognizer import Recognizer
 from newaconf.scoring.rates import score
 
 RATE = 16_000
+TIMED_CLIPS = 20  # Without VNNI, torch takes minutes over its int8 products.
 Transcribe = Callable[[list[Samples]], list[str]]
 
 
@@ -94,12 +95,13 @@ def main() -> None:
         open_model(SHARED / "checkpoints/nemo3"),
     )
     full = Model(ModelConfig(), small.tokenizer).eval()
+    some = sorted(clips, key=len)[:TIMED_CLIPS]
     print("| Runtime | Audio seconds per second | Dev CER |")
     for (name, trained), (_, timed) in zip(runtimes(small), runtimes(full), strict=True):
-        timed(clips[:4])
+        timed(some[:2])
         start = time.perf_counter()
-        timed(clips)
-        speed = sum(map(len, clips)) / RATE / (time.perf_counter() - start)
+        timed(some)
+        speed = sum(map(len, some)) / RATE / (time.perf_counter() - start)
         rates = score([each.text for each in utterances], trained(clips))
         print(f"| {name} | {speed:.0f} | {rates.cer:.2f} |", flush=True)
 
