@@ -12,3 +12,4 @@ optimiser:
   decay: cosine
 augmentation:
   speed_change: 0
+  room_share: 0
