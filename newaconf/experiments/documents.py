@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,15 +10,14 @@ from itertools import islice
 from pathlib import Path
 
 from newaconf.audio.read import AUDIO_SUFFIXES, Clip
-from newaconf.data.corpora.measure import seconds_or_fault
 from newaconf.data.inputs import gather_utterances
 from newaconf.data.manifest import Utterance, channel_field, is_manifest
 from newaconf.decode.transcript import Transcript
 from newaconf.errors import first_few
+from newaconf.experiments.recordings import Recording, find_recordings
 from newaconf.experiments.rendering import Format, lines, one_recording, rows
 from newaconf.files import AlreadyExists, already_exists, check_not_read, check_writable, write_atomically
 from newaconf.formats.elan_blanks import open_blanks
-from newaconf.formats.textgrid import PRAAT_OPENS
 from newaconf.settings import require
 
 logger = logging.getLogger(__name__)
@@ -26,7 +25,6 @@ logger = logging.getLogger(__name__)
 # The formats that hold one recording.
 _TIMED: dict[Format, str] = {"srt": ".srt", "vtt": ".vtt", "eaf": ".eaf", "textgrid": ".TextGrid"}
 _SUFFIXES: dict[Format, str] = {"text": ".txt", "jsonl": ".jsonl", **_TIMED}
-_MOST_PADDING_SECONDS = 0.25  # What an encoder may add to a recording.
 
 
 @dataclass(frozen=True)
@@ -109,7 +107,7 @@ def plan_documents(request: Request) -> list[Document]:
         )
         return [Document(output, [each.clip for each in utterances], render)]
 
-    recordings = list(_recordings(request.inputs))
+    recordings = list(find_recordings(request.inputs))
     require(
         len(recordings) == 1,
         f"One {_TIMED[form]} file cannot hold {len(recordings)} recordings. Name a folder: -o drafts/",
@@ -140,53 +138,14 @@ def write_documents(
     return faulty
 
 
-@dataclass(frozen=True)
-class _Recording:
-    """An audio file, or an .eaf to fill. `name` is its place in the folder that it came from."""
-
-    path: Path
-    name: Path
-    listed: Sequence[Utterance] = ()  # Its clips, if a manifest lists them.
-
-
-def _recordings(inputs: Sequence[Path]) -> Iterator[_Recording]:
-    for source in dict.fromkeys(inputs):
-        if source.is_dir():
-            paths = _without_conversions([each.clip.path for each in gather_utterances([source], source)])
-            yield from (_Recording(path, path.relative_to(source)) for path in paths)
-        elif is_manifest(source):
-            by_file = defaultdict(list)
-            for utterance in gather_utterances([source], source.parent):
-                by_file[Path(os.path.abspath(utterance.clip.path))].append(utterance)  # noqa: PTH100
-            top = os.path.commonpath([path.parent for path in by_file] or [Path()])
-            yield from (_Recording(path, path.relative_to(top), clips) for path, clips in by_file.items())
-        else:
-            yield _Recording(source, Path(source.name))
-
-
-def _without_conversions(paths: Sequence[Path]) -> list[Path]:
-    """Files of one stem and one length are one recording, as a phone's M4A and the WAV made for Praat are."""
-    by_stem = defaultdict(list)
-    for path in sorted(paths, key=lambda path: path.suffix.lower() not in PRAAT_OPENS):
-        by_stem[path.with_suffix("")].append(path)
-    conversions = set()
-    for first, *others in by_stem.values():
-        for other in others:
-            match seconds_or_fault(Clip(first)), seconds_or_fault(Clip(other)):
-                case float(one), float(two) if abs(one - two) < _MOST_PADDING_SECONDS:
-                    logger.warning("Not reading %s: %s has its name and its length.", other, first)
-                    conversions.add(other)
-    return [path for path in paths if path not in conversions]
-
-
 def _by_recording(request: Request, folder: Path) -> list[Document]:
-    recordings, suffix = list(_recordings(request.inputs)), _SUFFIXES[request.format]
+    recordings, suffix = list(find_recordings(request.inputs)), _SUFFIXES[request.format]
     if request.channel:
         suffix = f".channel{request.channel}{suffix}"
     # Folded, because on many disks names that differ only in case are one file.
     stems = Counter(str(each.name.with_suffix("")).casefold() for each in recordings)
     paths = []
-    taken: dict[str, _Recording] = {}
+    taken: dict[str, Recording] = {}
     for recording in recordings:
         stem = recording.name.with_suffix("")
         path = folder / f"{stem if stems[str(stem).casefold()] == 1 else recording.name}{suffix}"
@@ -217,7 +176,7 @@ def _report_kept(kept: Sequence[Path], total: int) -> None:
         logger.warning("Keeping %s. --overwrite would replace them.", first_few(list(map(str, kept))))
 
 
-def _document(request: Request, recording: _Recording, path: Path | None) -> Document:
+def _document(request: Request, recording: Recording, path: Path | None) -> Document:
     folder = _folder_of(path)
     if _is_eaf(recording.path):
         blanks = open_blanks(recording.path, request.tiers)
