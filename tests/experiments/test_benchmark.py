@@ -182,7 +182,7 @@ def test_a_system_is_parsed():
 
 
 def test_names_stay_text(bench):
-    assert r"| 1 | ../\<b\>\|\* |" in bench("poor,name=../<b>|*").out
+    assert r"| 1 | ../&lt;b&gt;\|\* |" in bench("poor,name=../<b>|*").out
     assert [path.parent.name for path in bench.out.parent.rglob("*.run1.jsonl")] == ["predictions"]
 
 
