@@ -30,10 +30,10 @@ from newaconf.port.source import open_model
 from newaconf.text.tokenizer import Tokenizer
 from newaconf.train.config import load_config
 from newaconf.train.feeder import Step
-from newaconf.train.learner import Batch
 from newaconf.train.processes import Processes
-from newaconf.train.start import starting_learner
+from newaconf.train.start import starting_task
 from newaconf.train.stepper import Stepper
+from newaconf.train.task import Batch
 
 CHECKPOINT = SHARED / "checkpoints/nemo3/small.nemo"  # It lends both sides its tokenizer.
 RATE, BATCHES, CLIPS_IN_A_BATCH, CLIP_SECONDS = 16_000, 6, 16, 3.4
@@ -54,9 +54,9 @@ def make_batches(clips: list[Utterance], tokenizer: Tokenizer) -> list[Batch]:
 def time_steps(folder: Path, device: torch.device, optimiser: str) -> float:
     """The seconds for all batches but the first, which warms up."""
     config = load_config("paper", [*SETTINGS, f"optimiser.name={optimiser}"], fine_tuning=False)
-    learner = starting_learner([], config, None, folder / "tokenizer.model").to(device)
-    assert learner.model.parameter_count() == 30_538_625
-    stepper, ends = Stepper(learner, Processes(device)), []
+    task = starting_task([], config, None, folder / "tokenizer.model").to(device)
+    assert task.model.parameter_count() == 30_538_625
+    stepper, ends = Stepper(task, Processes(device)), []
     for batch in starmap(Batch, torch.load(folder / "batches.pt")):
         assert stepper.step(Step([batch], len(batch.audio)), 1e-5).isfinite()
         ends.append(time.perf_counter())

@@ -8,6 +8,7 @@ import logging
 from pathlib import Path
 
 import torch
+from newaconf.train.transfer import transfer
 
 import newaconf
 from newaconf.data.manifest import read_manifest, read_sentences
@@ -17,7 +18,6 @@ from newaconf.text.normalise import normalise
 from newaconf.text.tokenizer import train_tokenizer
 from newaconf.train.config import load_config
 from newaconf.train.run import train
-from newaconf.train.transfer import transfer
 
 PLAIN = "epochs=12 batch_seconds=30"
 VARIANTS = {

@@ -24,7 +24,7 @@ def load(
     `device` defaults to the best at hand.
     """
     # Imported here so that `import newaconf` does not load torch.
-    from newaconf.port.source import open_any_model
+    from newaconf.port.source import open_model
     from newaconf.recognizer import Recognizer
 
-    return Recognizer(open_any_model(source, language=language), device)
+    return Recognizer(open_model(source, language=language), device)

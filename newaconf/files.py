@@ -1,5 +1,6 @@
 """Reading text, and writing so that neither a kill nor a second run loses work."""
 
+import filecmp
 import gzip
 import hashlib
 import io
@@ -7,7 +8,7 @@ import json
 import os
 import uuid
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -20,6 +21,9 @@ MAX_JSON_DEPTH = 100
 # Text packs to about a fifth. What unpacks to more than both of these is a bomb.
 _MAX_EXPANSION, _ALWAYS_ALLOWED_BYTES = 100, 32 << 20
 _MEBIBYTE = 1 << 20
+
+# A file's bytes, or for a large one a function that writes them to the path that it is given.
+Content = bytes | Callable[[Path], None]
 
 
 @contextmanager
@@ -182,7 +186,7 @@ def check_not_read(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
             raise UserError(f"{output} is one of the inputs, and is never changed. Write somewhere else.")
 
 
-def write_outputs(contents: Mapping[Path, bytes], *, overwrite: bool) -> None:
+def write_outputs(contents: Mapping[Path, Content], *, overwrite: bool) -> None:
     """Write files that belong together, in order. The last one marks the set as whole.
 
     A file that already holds the same bytes is left alone, so a command can be run again. One that
@@ -194,17 +198,31 @@ def write_outputs(contents: Mapping[Path, bytes], *, overwrite: bool) -> None:
     with ExitStack() as stack:
         # In one order for every run, so that two never wait for each other.
         partials = {names[real]: stack.enter_context(_turn_to_write(names[real])) for real in sorted(names)}
-        pending = [
-            path for path in names.values() if not path.is_file() or path.read_bytes() != contents[path]
-        ]
+        filled = set()
+
+        def fill(path: Path) -> None:
+            if path not in filled:
+                filled.add(path)
+                with _filling(partials[path], path):
+                    if isinstance(content := contents[path], bytes):
+                        partials[path].write_bytes(content)
+                    else:
+                        content(partials[path])
+
+        def is_unchanged(path: Path) -> bool:
+            if isinstance(contents[path], bytes):
+                return path.read_bytes() == contents[path]
+            fill(path)
+            return filecmp.cmp(partials[path], path, shallow=False)
+
+        pending = [path for path in names.values() if not (path.is_file() and is_unchanged(path))]
         conflicts = [path for path in pending if path.exists()]
         if conflicts and not overwrite:
             raise already_exists(conflicts[0])
         if len(pending) > 1 and (marker := list(contents)[-1]) not in pending:
             pending.append(marker)
         for path in pending:
-            with _filling(partials[path], path):
-                partials[path].write_bytes(contents[path])
+            fill(path)
         if len(pending) > 1:
             # The marker goes first and comes last, and a kill never leaves old files among new ones.
             for path in reversed(pending):

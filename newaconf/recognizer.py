@@ -7,7 +7,7 @@ from functools import partial
 from itertools import groupby
 from os import PathLike
 from pathlib import Path
-from typing import Any, Generic, TypeVar, overload
+from typing import Any, TypeVar, overload
 
 import torch
 from torch import Tensor
@@ -19,25 +19,22 @@ from newaconf.decode.intake import Audio, Intake, is_pair
 from newaconf.decode.pools import Job, PerBatch, PerPool, Work
 from newaconf.decode.seams import join
 from newaconf.decode.transcript import Transcript
-from newaconf.decode.whisper import decode_whisper
+from newaconf.model.base import AcousticModel, CtcModel
 from newaconf.model.config import Head
-from newaconf.model.conformer import Encoded
 from newaconf.model.device import choose_device
-from newaconf.model.network import Model
-from newaconf.model.whisper import Whisper, require_conformer
+from newaconf.model.padding import Encoded
 from newaconf.progress import progress_bar
 from newaconf.settings import require
 
 logger = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
-Kind = TypeVar("Kind", bound=Model | Whisper)
 
 
-class Recognizer(Generic[Kind]):
+class Recognizer:
     """Transcribes clips of any length. A clip's result does not depend on the others in its batch."""
 
-    def __init__(self, model: Kind, device: str | torch.device | None = None) -> None:
+    def __init__(self, model: AcousticModel, device: str | torch.device | None = None) -> None:
         self.model = model
         model.to(choose_device(device)).eval()
         self.sample_rate = model.sample_rate
@@ -92,17 +89,17 @@ class Recognizer(Generic[Kind]):
 
         A setting that is left out is what `newaconf tune` chose, or else the default.
         """
-        model = require_conformer(self.model, "A beam search, with or without a language model,")
+        model = self.model.as_a(CtcModel, "A beam search, with or without a language model,")
         self._check_head(head)
         weights = {"lm_weight": lm_weight, "word_bonus": word_bonus, "unseen_cost": unseen_cost}
         return open_search(model, None if lm is None else Path(lm), head, beam=beam, **weights)
 
     def log_probs(self, audio: Audio, sample_rate: int | None = None) -> Tensor:
         """The CTC head's output for one clip: a CPU tensor [frames, pieces + 1], blank last."""
-        model = require_conformer(self.model, "log_probs")
+        model = self.model.as_a(CtcModel, "log_probs")
 
         def use(encoded: Encoded) -> list[Tensor]:
-            return [model.ctc_log_probs(encoded.frames[0, : int(encoded.lengths[0])]).cpu()]
+            return [model.log_probs(encoded.frames[0, : int(encoded.lengths[0])]).cpu()]
 
         (result,) = self._map_whole([audio], sample_rate, Work(model, use))
         return _unless_failed(result)
@@ -155,7 +152,7 @@ class Recognizer(Generic[Kind]):
                 "%s: cut short at Whisper's limit of tokens; unless the text repeats itself, split the clip",
                 audio if isinstance(audio, str | PathLike | Clip) else f"clip {number + 1}",
             )
-        if transcript.confidence is None and isinstance(self.model, Model):
+        if transcript.confidence is None and isinstance(self.model, CtcModel):
             return replace(transcript, confidence=0.0)
         return transcript
 
@@ -165,17 +162,15 @@ class Recognizer(Generic[Kind]):
         self._check_head(head)
         if search is None:
             require(not n_best, "An n-best list needs a beam search. Give --beam or --lm.")
-            model: Model | Whisper = self.model
-            if isinstance(model, Whisper):
-                return partial(decode_whisper, model), list
-            return partial(decode_greedily, model, head or model.config.default_head), list
+            return partial(decode_greedily, self.model, head or self.model.default_head), list
         require(search.model is self.model, "That search was made for another model.")
         require(head in (None, search.head), f"That search was made for the {search.head} head.")
         return search.prepare, partial(search.transcripts, n_best=n_best)
 
     def _check_head(self, head: Head | None) -> None:
+        self.model.require_trained()
         if head is not None:
-            heads = require_conformer(self.model, "Choosing a head").config.heads
+            heads = self.model.as_a(CtcModel, "Choosing a head").heads
             require(head in heads, f"This model has no '{head}' head, only {' and '.join(heads)}.")
 
 

@@ -8,7 +8,6 @@ from huggingface_hub import constants
 
 import newaconf
 from newaconf import UserError, hub
-from newaconf.model.folder import model_files
 from tests.helpers import snapshot, tiny_model
 from tests.hubs import local_hub
 
@@ -101,15 +100,19 @@ def test_offline_half_a_dataset_does_not_pass_for_the_whole(cli, server, cache, 
         hub.list_files("owner/name", "dataset")
 
 
-def test_a_cut_off_model_is_fetched_again_and_then_opens_offline(server, cache, monkeypatch, caplog):
+def test_a_cut_off_model_is_fetched_again_and_then_opens_offline(
+    server, cache, monkeypatch, caplog, tmp_path
+):
     model = tiny_model()
-    server.files, server.cut_off = model_files(model) | {"pytorch_model.bin": b"pickle"}, "model.safetensors"
+    model.save(tmp_path / "model")
+    files = {path.name: path.read_bytes() for path in (tmp_path / "model").iterdir()}
+    server.files, server.cut_off = files | {"pytorch_model.bin": b"pickle"}, "model.safetensors"
     hub.download("owner/name", ["config.json"], "model")
     with pytest.raises(UserError, match="Check the connection and try again"):
         newaconf.load("owner/name")
     server.cut_off = None
     assert newaconf.load("owner/name").model.fingerprint() == model.fingerprint()
-    assert (server.fetched, "No files matched" in caplog.text) == (set(model_files(model)), False)
+    assert (server.fetched, "No files matched" in caplog.text) == (set(files), False)
 
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert newaconf.load("owner/name").model.fingerprint() == model.fingerprint()

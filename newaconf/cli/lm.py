@@ -83,12 +83,14 @@ def _spelling_and_splitter(
             raise UserError("--units pieces needs the tokenizer of an acoustic model. Give --model.")
         return Spelling(), str.split
 
+    from newaconf.model.base import CtcModel
     from newaconf.port.source import open_model
 
-    model = open_model(source, language=language)
+    model = open_model(source, language=language).as_a(CtcModel, "--model")
+    model.require_trained()
     tokenizer = model.tokenizer
 
     def pieces(text: str) -> list[str]:
         return [tokenizer.pieces[index] for index in tokenizer.encode(text)]
 
-    return Spelling.of_model(model.config.text, tokenizer.pieces), pieces if units == "pieces" else str.split
+    return Spelling.of_model(model.text, tokenizer.pieces), pieces if units == "pieces" else str.split

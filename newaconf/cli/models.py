@@ -42,11 +42,11 @@ def convert(
     ] = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Turn a NeMo checkpoint or a Whisper into a model folder."""
+    """Turn a NeMo checkpoint or a model from the Hub into a model folder."""
     from newaconf.model.folder import save_model
-    from newaconf.port.source import open_any_model
+    from newaconf.port.source import open_model
 
-    model = open_any_model(source, language=language, tokenizer=tokenizer)
+    model = open_model(source, language=language, tokenizer=tokenizer)
     save_model(model, out_dir, overwrite=overwrite)
     logger.info("Wrote %s: %s parameters.", out_dir, f"{model.parameter_count():,}")
 
@@ -77,11 +77,9 @@ def danda(
     """Give a model a head that ends whole sentences with a danda."""
     from newaconf import load
     from newaconf.model.folder import save_model
-    from newaconf.model.whisper import require_conformer
     from newaconf.train.danda import fit_danda
 
     recognizer = load(model, language=language, device=device)
-    require_conformer(recognizer.model, "A danda head")
     fit = fit_danda(recognizer, train, dev)
     save_model(fit.model, out, overwrite=overwrite)
     print(

@@ -69,6 +69,6 @@ def experiments(experiment: Path) -> None:
 @app.command()
 def heads(model: Path) -> None:
     """Print the heads of a model folder."""
-    from newaconf.model.folder import read_config
+    from newaconf.model.folder import load_model
 
-    print(*read_config(model).heads)
+    print(*load_model(model).heads)

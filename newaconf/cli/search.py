@@ -54,7 +54,7 @@ def tune(
     recognizer = load(model, language=language, device=device)
     search = recognizer.beam_search(lm, head=head)
     tuning = run(recognizer, search, dev, beam)
-    store_settings(lm, recognizer.model, search.head, tuning.best)
+    store_settings(lm, search.model, search.head, tuning.best)
     plot_surface(tuning, plot or lm.with_name(f"{lm.name}.{search.head}.png"))
 
     greedy, best = tuning.greedy, tuning.trials[tuning.best]

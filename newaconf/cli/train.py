@@ -45,15 +45,10 @@ def train(
     """Train from scratch or fine-tune. Run it again to resume."""
     from torch.distributed import is_torchelastic_launched
 
-    from newaconf.model.whisper_folder import is_whisper
-    from newaconf.port.source import locate
-    from newaconf.train.config import load_config
     from newaconf.train.run import train as run
     from newaconf.train.run_folder import RunFolder
 
     changes = [*(assignments or ()), *([f"head={head}"] if head else ())]
-    whisper = init is not None and is_whisper(locate(init))
-    settings = load_config(config, changes, fine_tuning=init is not None, whisper=whisper)
     if nproc > 1 and not is_torchelastic_launched():
         _torchrun(nproc, context.obj)
         summary = RunFolder(out).read_summary()
@@ -62,7 +57,8 @@ def train(
             train,
             dev,
             out,
-            settings,
+            config,
+            changes=changes,
             init=init,
             language=language,
             tokenizer=tokenizer,

@@ -25,11 +25,11 @@ from newaconf.decode.tuned import recall_settings
 from newaconf.errors import UserError
 from newaconf.lm.estimate import estimate
 from newaconf.lm.models import LanguageModel, TableModel, load_language_model
+from newaconf.model.base import CtcModel
 from newaconf.model.config import Head
-from newaconf.model.conformer import Encoded
 from newaconf.model.danda import punctuate
 from newaconf.model.device import exact_float32
-from newaconf.model.network import Model
+from newaconf.model.padding import Encoded
 from newaconf.settings import require
 from newaconf.text.normalise import has_punctuation
 
@@ -46,7 +46,7 @@ class Prepared(NamedTuple):
 class BeamSearch:
     """`prepare` keeps what is needed of each clip in an encoded batch, and `transcripts` searches many."""
 
-    def __init__(self, model: Model, head: Head, lm: LanguageModel, settings: SearchSettings) -> None:
+    def __init__(self, model: CtcModel, head: Head, lm: LanguageModel, settings: SearchSettings) -> None:
         self.model, self.head, self.settings = model, head, settings
         self.lexicon = Lexicon(model.tokenizer, lm)
         self.tables: FusionTables | None = None
@@ -63,7 +63,7 @@ class BeamSearch:
         return other
 
     def prepare(self, encoded: Encoded) -> list[Prepared]:
-        rows = encoded.frames if self.head == "rnnt" else self.model.ctc_log_probs(encoded.frames)
+        rows = encoded.frames if self.head == "rnnt" else self.model.log_probs(encoded.frames)
         clips = zip(rows, encoded.lengths.tolist(), dandas(self.model, encoded), strict=True)
         return [self.prepare_clip(clip[:length], danda) for clip, length, danda in clips]
 
@@ -135,7 +135,7 @@ def _in_batches(
     return [results[index] for index in range(len(clips))]
 
 
-def open_search(model: Model, lm: Path | None, head: Head | None, **given: Any) -> BeamSearch:
+def open_search(model: CtcModel, lm: Path | None, head: Head | None, **given: Any) -> BeamSearch:
     """A search whose settings are those `given`, or else those tuned for this model, or else the defaults."""
     chosen = {name: value for name, value in given.items() if value is not None}
     if lm is None:
@@ -144,20 +144,18 @@ def open_search(model: Model, lm: Path | None, head: Head | None, **given: Any) 
         )
         settings = SearchSettings(lm_weight=0, word_bonus=0)
         no_model = TableModel(estimate([[]], order=1))
-        return BeamSearch(model, head or model.config.default_head, no_model, replace(settings, **chosen))
+        return BeamSearch(model, head or model.default_head, no_model, replace(settings, **chosen))
 
     language_model = load_language_model(lm)
     tuned = recall_settings(lm, model)
     if head is None:  # The model's own choice, unless only the other head is tuned or can use this file.
-        heads = sorted(
-            model.config.heads, key=lambda each: (each not in tuned, each != model.config.default_head)
-        )
-        head = "ctc" if model.config.ctc and not isinstance(language_model, TableModel) else heads[0]
+        heads = sorted(model.heads, key=lambda each: (each not in tuned, each != model.default_head))
+        head = "ctc" if "ctc" in model.heads and not isinstance(language_model, TableModel) else heads[0]
     try:
         search = BeamSearch(model, head, language_model, replace(tuned.get(head, SearchSettings()), **chosen))
     except UserError as error:
         raise UserError(f"Cannot use {lm}: {error}") from None
-    punctuates = model.config.text.keep_punctuation and any(map(has_punctuation, model.tokenizer.pieces))
+    punctuates = model.text.keep_punctuation and any(map(has_punctuation, model.tokenizer.pieces))
     if punctuates and not any(map(has_punctuation, search.lexicon.units)):
         raise UserError(
             f"Cannot use {lm}: it has no punctuation, so the search would drop what this model writes. "

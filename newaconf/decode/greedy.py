@@ -1,16 +1,18 @@
-"""Greedy decoding with either head."""
+"""Greedy decoding with any head."""
 
 from newaconf.decode.ctc_greedy import ctc_greedy
 from newaconf.decode.rnnt_greedy import rnnt_greedy
 from newaconf.decode.transcript import Transcript, dandas, spell
-from newaconf.model.config import Head
-from newaconf.model.conformer import Encoded
-from newaconf.model.network import Model
+from newaconf.model.base import AcousticModel, CtcModel, Seq2SeqModel
+from newaconf.model.padding import Encoded
 
 
-def decode_greedily(model: Model, head: Head, encoded: Encoded) -> list[Transcript]:
+def decode_greedily(model: AcousticModel, head: str, encoded: Encoded) -> list[Transcript]:
+    if isinstance(model, Seq2SeqModel):
+        return [Transcript(text, cut_short=cut_short) for text, cut_short in model.generate(encoded)]
+    model = model.as_a(CtcModel, "Decoding")
     if head == "rnnt" and model.transducer:
         clips = rnnt_greedy(model.transducer, encoded.frames, encoded.lengths)
     else:
-        clips = ctc_greedy(model.ctc_log_probs(encoded.frames), encoded.lengths)
+        clips = ctc_greedy(model.log_probs(encoded.frames), encoded.lengths)
     return [spell(model, *each) for each in zip(clips, dandas(model, encoded), strict=True)]

@@ -14,17 +14,14 @@ from newaconf.audio.levels import is_steady
 from newaconf.audio.read import AudioError, Clip, Samples, TooLong, read_audio, to_samples
 from newaconf.audio.windows import Window, plan_windows, read_windows
 from newaconf.decode.pools import Job
-from newaconf.model.network import Model
-from newaconf.model.whisper import Whisper
+from newaconf.model.base import AcousticModel, CtcModel
 from newaconf.read_ahead import read_ahead
 from newaconf.settings import require
 
 Array = np.ndarray | Tensor
 Audio = str | PathLike[str] | Clip | Array | tuple[Array, int]
 
-# The memory that attention takes grows with the square of a clip's length.
-MAX_CLIP_SECONDS = 120.0
-# Models learn from short clips, and do worse on long ones well before that limit.
+# Models learn from short clips, and do worse on long ones well before their limit.
 _LONGEST_UNCUT_SECONDS = 30.0
 _WINDOW_SECONDS, _CONTEXT_SECONDS = 15.0, 1.5
 _MOST_READERS = 4
@@ -38,11 +35,11 @@ def is_pair(audio: object) -> bool:
 class Intake:
     """`array_rate` is the rate of those arrays that come without one."""
 
-    def __init__(self, model: Model | Whisper, array_rate: int | None) -> None:
+    def __init__(self, model: AcousticModel, array_rate: int | None) -> None:
         self._rate, self._array_rate = model.sample_rate, array_rate
-        self._max_seconds, self._context = MAX_CLIP_SECONDS, _CONTEXT_SECONDS
-        if isinstance(model, Whisper):  # It gives no times, by which windows that overlap could be joined.
-            self._max_seconds, self._context = model.window_seconds, 0
+        self._max_seconds = model.max_seconds
+        # Windows that overlap are joined by their words' times.
+        self._context = _CONTEXT_SECONDS if isinstance(model, CtcModel) else 0
 
     def whole(self, clips: Sequence[Audio]) -> Iterator[Job]:
         """A job for each clip. One that is too long to encode fails."""

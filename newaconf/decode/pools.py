@@ -9,11 +9,9 @@ import torch
 from newaconf.audio.read import AudioError, Samples
 from newaconf.audio.windows import Window
 from newaconf.data.batching import sorted_batches
-from newaconf.model.conformer import Encoded
+from newaconf.model.base import AcousticModel
 from newaconf.model.device import exact_float32
-from newaconf.model.network import Model
-from newaconf.model.padding import pad
-from newaconf.model.whisper import Whisper
+from newaconf.model.padding import Encoded, pad
 from newaconf.settings import require
 
 PerBatch = Callable[[Encoded], Sequence[Any]]
@@ -41,7 +39,7 @@ class Job:
 class Work:
     """`use` makes a result of each clip in an encoded batch. `finish` may rework many of those at once."""
 
-    model: Model | Whisper
+    model: AcousticModel
     use: PerBatch
     finish: PerPool = list
     batch_size: int = 32

@@ -7,9 +7,9 @@ from typing import Any
 from newaconf.decode.tokens import Token, confidence
 from newaconf.decode.words import timed_words
 from newaconf.formats.timed import Segment, Word
-from newaconf.model.conformer import Encoded
+from newaconf.model.base import CtcModel
 from newaconf.model.danda import punctuate
-from newaconf.model.network import Model
+from newaconf.model.padding import Encoded
 
 # Beside `pred_text`, what one run may add to a row and the next may not.
 RESULT_FIELDS = ("error", "n_best", "cut_short", "pred_segments")
@@ -62,11 +62,11 @@ def _segment_row(segment: Segment) -> dict[str, Any]:
     return {key: value for key, value in asdict(segment).items() if key != "speaker"}
 
 
-def dandas(model: Model, encoded: Encoded) -> list[bool]:
+def dandas(model: CtcModel, encoded: Encoded) -> list[bool]:
     """Whether each clip of a batch should end in a danda."""
     return model.danda_head.decide(encoded) if model.danda_head else [False] * len(encoded.frames)
 
 
-def spell(model: Model, tokens: Sequence[Token], danda: bool) -> Transcript:
+def spell(model: CtcModel, tokens: Sequence[Token], danda: bool) -> Transcript:
     text = punctuate(model.tokenizer.decode([token.piece for token in tokens]), danda)
     return Transcript(text, confidence=confidence(tokens), words=timed_words(model, tokens, text))

@@ -6,8 +6,8 @@ from typing import Any
 from newaconf import settings
 from newaconf.decode.search_settings import SearchSettings
 from newaconf.files import file_sha256, read_json, to_json, write_atomically
+from newaconf.model.base import CtcModel
 from newaconf.model.config import Head
-from newaconf.model.network import Model
 
 _TUNED = ("beam", "lm_weight", "word_bonus", "unseen_cost")
 
@@ -16,17 +16,17 @@ def tuning_path(lm: Path) -> Path:
     return lm.with_name(f"{lm.name}.tuned.json")
 
 
-def store_settings(lm: Path, model: Model, head: Head, chosen: SearchSettings) -> None:
+def store_settings(lm: Path, model: CtcModel, head: Head, chosen: SearchSettings) -> None:
     values = {name: getattr(chosen, name) for name in _TUNED}
     write_atomically(tuning_path(lm), to_json(settings.merge(_stored(lm), {_key(lm, model): {head: values}})))
 
 
-def recall_settings(lm: Path, model: Model) -> dict[Head, SearchSettings]:
+def recall_settings(lm: Path, model: CtcModel) -> dict[Head, SearchSettings]:
     """The choice for each head of these very weights that was tuned with this very language model."""
     stored = _stored(lm)
     by_head = stored.get(_key(lm, model), {}) if stored else {}
     settings.require(isinstance(by_head, dict), f"{tuning_path(lm)} is damaged. Run `newaconf tune` again.")
-    heads = (head for head in model.config.heads if head in by_head)
+    heads = (head for head in model.heads if head in by_head)
     return {head: settings.build(SearchSettings, by_head[head], tuning_path(lm)) for head in heads}
 
 
@@ -34,5 +34,5 @@ def _stored(lm: Path) -> dict[str, Any]:
     return read_json(tuning_path(lm)) if tuning_path(lm).is_file() else {}
 
 
-def _key(lm: Path, model: Model) -> str:
+def _key(lm: Path, model: CtcModel) -> str:
     return f"weights {model.fingerprint()[:16]}, language model {file_sha256(lm)[:16]}"

@@ -5,13 +5,13 @@ from math import prod
 
 from newaconf.decode.tokens import Token
 from newaconf.formats.timed import Word
-from newaconf.model.network import Model
+from newaconf.model.base import CtcModel
 
 # A piece is emitted on one frame, and its sound goes on. So a word ends as the next begins, or after this.
 _LONGEST_TAIL_SECONDS = 0.2
 
 
-def timed_words(model: Model, tokens: Sequence[Token], text: str) -> tuple[Word, ...]:
+def timed_words(model: CtcModel, tokens: Sequence[Token], text: str) -> tuple[Word, ...]:
     """The words of the `text` that `tokens` spell. A word's confidence is the product of its pieces'."""
     groups = _by_word(model, tokens)
     starts = [group[0].frame * model.frame_seconds for group in groups]
@@ -23,7 +23,7 @@ def timed_words(model: Model, tokens: Sequence[Token], text: str) -> tuple[Word,
     return tuple(words)
 
 
-def _by_word(model: Model, tokens: Sequence[Token]) -> list[list[Token]]:
+def _by_word(model: CtcModel, tokens: Sequence[Token]) -> list[list[Token]]:
     """A piece that is only a space belongs to no word: it may be emitted anywhere in a pause."""
     groups: list[list[Token]] = [[]]
     for token in tokens:

@@ -11,10 +11,9 @@ from newaconf.audio.read import Clip
 from newaconf.data.manifest import audio_filepath, channel_field, check_manifest_output, is_manifest
 from newaconf.decode.alignment.clips import AlignedClip, align_words
 from newaconf.decode.alignment.hearing import listen
-from newaconf.decode.intake import MAX_CLIP_SECONDS
 from newaconf.experiments.pseudo_label import dropped_path
 from newaconf.files import check_writable, to_json_lines, write_outputs
-from newaconf.model.whisper import require_conformer
+from newaconf.model.base import MAX_CLIP_SECONDS, CtcModel
 from newaconf.recognizer import Recognizer
 from newaconf.settings import require
 from newaconf.text.passage import quote, read_words
@@ -70,9 +69,9 @@ def align(
     )
     require(0 <= min_score <= 1, f"'min_score' must be from 0 to 1, such as {MIN_SCORE}, not {min_score:g}.")
     require(not is_manifest(text), f"{text} is a manifest. Give the transcript as plain text.")
-    model = require_conformer(recognizer.model, "Aligning")
+    model = recognizer.model.as_a(CtcModel, "Aligning")
     require(
-        "ctc" in model.config.heads,
+        "ctc" in model.heads,
         "Aligning needs a CTC head, and this model has none. Train one with `newaconf train --head hybrid`.",
     )
     check_manifest_output(output, overwrite=overwrite)

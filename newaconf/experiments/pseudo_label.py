@@ -17,11 +17,10 @@ from newaconf.data.manifest import (
     read_manifest,
 )
 from newaconf.data.overlap import overlapping
-from newaconf.decode.intake import MAX_CLIP_SECONDS
 from newaconf.decode.transcript import RESULT_FIELDS, Transcript
 from newaconf.files import check_writable, to_json_lines, write_outputs
+from newaconf.model.base import MAX_CLIP_SECONDS, CtcModel
 from newaconf.model.config import Head
-from newaconf.model.whisper import require_conformer
 from newaconf.recognizer import Recognizer
 from newaconf.settings import require, require_at_least
 from newaconf.text.normalise import normalise
@@ -107,7 +106,7 @@ def pseudo_label(
     check_writable(dropped_path(output), overwrite=overwrite)
     utterances = gather_utterances(inputs, output.parent)
     held_out = [each.clip for path in exclude for each in read_manifest(path, require_text=False)]
-    require_conformer(recognizer.model, "Filtering by confidence")
+    recognizer.model.as_a(CtcModel, "Filtering by confidence")
 
     clips = [utterance.clip for utterance in utterances]
     facts = zip(utterances, in_threads(seconds_or_fault, clips), overlapping(clips, held_out), strict=True)

@@ -11,7 +11,7 @@ from newaconf.decode.beam_search import BeamSearch, Prepared
 from newaconf.decode.greedy import decode_greedily
 from newaconf.decode.search_settings import SearchSettings
 from newaconf.decode.transcript import Transcript
-from newaconf.model.conformer import Encoded
+from newaconf.model.padding import Encoded
 from newaconf.progress import track
 from newaconf.recognizer import Recognizer
 from newaconf.scoring.rates import Scores, score

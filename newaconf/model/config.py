@@ -1,7 +1,8 @@
 """Everything that is needed to rebuild a model from its weights."""
 
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, Self
 
 from newaconf.audio.read import HIGHEST_RATE, LOWEST_RATE
 from newaconf.settings import require, require_at_least, require_at_most
@@ -121,3 +122,14 @@ class ModelConfig:
     def heads(self) -> list[Head]:
         present: dict[Head, object] = {"ctc": self.ctc, "rnnt": self.transducer}
         return [head for head in present if present[head]]
+
+    def trained(self, text: TextConfig, heads: Sequence[Head], transducer: TransducerConfig) -> Self:
+        """Only the heads that are trained are kept: any other would no longer fit the encoder."""
+        return replace(
+            self,
+            text=text,
+            ctc="ctc" in heads,
+            transducer=replace(self.transducer or transducer, start="zeros") if "rnnt" in heads else None,
+            default_head="rnnt" if "rnnt" in heads else "ctc",
+            danda_threshold=None,
+        )

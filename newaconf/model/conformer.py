@@ -1,7 +1,5 @@
 """The Conformer encoder (Gulati et al., 2020)."""
 
-from typing import NamedTuple
-
 from torch import Tensor, nn
 
 from newaconf.model.attention import RelativeAttention, RotaryAttention, relative_positions, rotary_positions
@@ -9,13 +7,7 @@ from newaconf.model.config import EncoderConfig
 from newaconf.model.convolution import Convolution, Subsampler
 from newaconf.model.dropout import Dropout
 from newaconf.model.linear import Linear
-from newaconf.model.padding import padding_mask
-
-
-class Encoded(NamedTuple):
-    frames: Tensor  # [batch, frames, width]
-    lengths: Tensor  # [batch]
-    halfway: Tensor  # [batch, frames, width], the middle layer's output, for an intermediate loss
+from newaconf.model.padding import Encoded, padding_mask
 
 
 class FeedForward(nn.Module):
@@ -61,9 +53,15 @@ class Conformer(nn.Module):
 
     def forward(self, features: Tensor, lengths: Tensor) -> Encoded:
         """Encode features [batch, frames, mels] with lengths [batch]."""
+        return self.run_layers(*self.subsample(features, lengths))
+
+    def subsample(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         x, lengths = self.subsampler(features, lengths)
         # The residual stream stays float32: scaled, it can pass the range of float16.
-        x = self.dropout(x.float() * self.input_scale)
+        return self.dropout(x.float() * self.input_scale), lengths
+
+    def run_layers(self, x: Tensor, lengths: Tensor, start: int = 0, stop: int | None = None) -> Encoded:
+        """Pass [batch, frames, width] through `layers[start:stop]`."""
         _, frames, width = x.shape
         positions = (
             rotary_positions(frames, width // self.config.heads, x.device)
@@ -72,7 +70,7 @@ class Conformer(nn.Module):
         )
         padding = padding_mask(lengths, frames)
         halfway = x
-        for index, layer in enumerate(self.layers, 1):
+        for index, layer in enumerate(list(self.layers)[start:stop], start + 1):
             x = layer(x, positions, padding)
             if index == len(self.layers) // 2:
                 halfway = x

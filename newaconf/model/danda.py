@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from newaconf.model.conformer import Encoded
-from newaconf.model.padding import padding_mask
+from newaconf.model.padding import Encoded, padding_mask
 
 DANDA = "।"
 

@@ -1,26 +1,39 @@
-"""A whole model: front end, encoder and heads, with the tokenizer that names their rows."""
+"""The Conformer family: front end, encoder and heads, with the tokenizer that names their rows."""
 
-from collections.abc import Callable, Mapping
-from typing import Self
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
 
-import torch
 from torch import Tensor, nn
 
+from newaconf import settings
 from newaconf.errors import UserError
-from newaconf.model.config import ModelConfig
-from newaconf.model.conformer import Conformer, Encoded
+from newaconf.files import Content
+from newaconf.model.base import CtcModel, EncoderParts, Mask
+from newaconf.model.config import Head, ModelConfig, TransducerConfig
+from newaconf.model.conformer import Conformer
 from newaconf.model.danda import DandaHead
 from newaconf.model.frontend import Count, LogMel
+from newaconf.model.padding import Encoded
+from newaconf.model.storage import read_stored, stored_files
 from newaconf.model.transducer import Transducer
-from newaconf.model.weights import hash_weights, refuse_faults
+from newaconf.model.transfer import move_rows
+from newaconf.model.weights import fill, outline
+from newaconf.text.normalise import TextConfig
 from newaconf.text.tokenizer import Tokenizer
 
+_MAX_PARAMETERS = 2_000_000_000
+# The tensors that have a row for each piece, and the blank last.
+_BY_PIECE = ("ctc_head.", "transducer.output.", "transducer.embedding.")
 
-class Model(nn.Module):
+
+class Model(CtcModel):
+    NAME = "Conformer"
+
     def __init__(self, config: ModelConfig, tokenizer: Tokenizer) -> None:
-        super().__init__()
+        super().__init__(tokenizer, config.text)
         self.config = config
-        self.tokenizer = tokenizer
         self.frontend = LogMel(config.frontend)
         self.encoder = Conformer(config.encoder, config.frontend.mels)
         width, pieces, threshold = config.encoder.width, len(tokenizer), config.danda_threshold
@@ -29,13 +42,14 @@ class Model(nn.Module):
         self.danda_head = None if threshold is None else DandaHead(width, threshold)
 
     @classmethod
-    def outline(cls, config: ModelConfig, tokenizer: Tokenizer, source: object) -> Self:
-        """A model with shapes but no values, so that nothing is allocated for unchecked sizes."""
-        try:
-            with torch.device("meta"):
-                return cls(config, tokenizer)
-        except (RuntimeError, TypeError, OverflowError):
-            raise UserError(f"{source}: its configuration describes a model too large to exist.") from None
+    def untrained(cls, config: ModelConfig, tokenizer: Tokenizer) -> Self:
+        size = outline(lambda: cls(config, tokenizer), "This run").parameter_count()
+        settings.require(
+            size <= _MAX_PARAMETERS,
+            f"The model would have {size:,} parameters, and the most is {_MAX_PARAMETERS:,}. "
+            "Lower its widths.",
+        )
+        return cls(config, tokenizer)
 
     @classmethod
     def from_weights(
@@ -46,27 +60,33 @@ class Model(nn.Module):
         source: object,
         stored_name: Callable[[str], str] = str,
     ) -> Self:
-        """A model that holds exactly `weights`, ready for inference. `source` is named in errors.
+        """A model that holds exactly `weights`. `stored_name` gives their key for each of its own names."""
+        return fill(outline(lambda: cls(config, tokenizer), source), weights, source, stored_name)
 
-        `stored_name` gives the key in `weights` for each of the model's own names. Axes of size one may
-        differ, since a convolution that is one frame wide is a linear layer.
-        """
-        model = cls.outline(config, tokenizer, source)
-        slots = model.state_dict()
-        _check_weights(weights, {stored_name(name): slot for name, slot in slots.items()}, source)
-        filled = {
-            name: weights[stored_name(name)].float().reshape(slot.shape) for name, slot in slots.items()
-        }
-        model.load_state_dict(filled, assign=True)
-        return model.eval()
+    @classmethod
+    def recognises(cls, config: Mapping[str, Any]) -> bool:
+        return "format_version" in config
+
+    @classmethod
+    def load(cls, folder: Path, language: str | None = None) -> Self:
+        return cls.from_weights(*read_stored(folder, ModelConfig), folder)
+
+    def files(self) -> dict[str, Content]:
+        config = settings.as_dict(self.config)
+        if self.config.encoder.positions == "relative":  # So that porting again gives the same bytes.
+            del config["encoder"]["positions"]
+        return stored_files(config, self.tokenizer, self.state_dict())
 
     @property
-    def blank(self) -> int:
-        return len(self.tokenizer)
+    def heads(self) -> list[Head]:
+        return self.config.heads
 
     @property
-    def device(self) -> torch.device:
-        return self.frontend.window.device
+    def default_head(self) -> Head:
+        return self.config.default_head
+
+    def prefer(self, head: Head) -> None:
+        self.config = replace(self.config, default_head=head)
 
     @property
     def sample_rate(self) -> int:
@@ -74,45 +94,41 @@ class Model(nn.Module):
 
     @property
     def frame_seconds(self) -> float:
-        """The time from one of the encoder's frames to the next."""
         return self.config.frontend.hop * self.config.encoder.subsampling_factor / self.sample_rate
 
-    def parameter_count(self) -> int:
-        return sum(parameter.numel() for parameter in self.parameters())
-
-    def fingerprint(self) -> str:
-        return hash_weights(self.state_dict())
-
     def frame_count(self, samples: Count) -> Count:
-        """The number of frames that the encoder gives for a clip."""
         return self.encoder.subsampler.frame_count(self.frontend.frame_count(samples))
 
-    def set_dropout(self, probability: float) -> None:
-        """Dropout is a setting of a training run, so it is not in the configuration and starts at zero."""
-        for module in self.modules():
-            if isinstance(module, nn.Dropout):
-                module.p = probability
+    @property
+    def parts(self) -> EncoderParts:
+        encoder = self.encoder
+        return EncoderParts([encoder.subsampler, encoder.dropout], list(encoder.layers), encoder.config.width)
 
-    def forward(self, audio: Tensor, lengths: Tensor) -> Encoded:
-        """Encode audio [batch, samples] with lengths [batch]."""
-        return self.encoder(*self.frontend(audio, lengths))
+    def encode(self, audio: Tensor, lengths: Tensor, mask: Mask | None = None) -> Encoded:
+        features, lengths = self.frontend(audio, lengths)
+        return self.encoder(mask(features, lengths) if mask else features, lengths)
 
-    def ctc_log_probs(self, frames: Tensor) -> Tensor:
-        """Encoded frames [..., width] to float32 log-probabilities [..., pieces + 1], blank last."""
+    def can_split(self, layers: int) -> bool:
+        return layers > 0
+
+    def encode_lower(self, audio: Tensor, lengths: Tensor, layers: int) -> tuple[Tensor, Tensor]:
+        return self.encoder.run_layers(*self.encoder.subsample(*self.frontend(audio, lengths)), 0, layers)[:2]
+
+    def encode_upper(self, states: Tensor, lengths: Tensor, layers: int, mask: Mask | None = None) -> Encoded:
+        return self.encoder.run_layers(mask(states, lengths) if mask else states, lengths, layers)
+
+    def log_probs(self, frames: Tensor) -> Tensor:
         if self.ctc_head is None:
             raise UserError("This model has no CTC head. Train one with `newaconf train --head hybrid`.")
         return self.ctc_head(frames).float().log_softmax(-1)
 
-
-def _check_weights(found: Mapping[str, Tensor], expected: Mapping[str, Tensor], source: object) -> None:
-    refuse_faults(
-        found,
-        source,
-        missing=[name for name in expected if name not in found],
-        unexpected=[name for name in found if name not in expected],
-        misshapen=[
-            f"{name} is {list(found[name].shape)}, not {list(tensor.shape)}"
-            for name, tensor in expected.items()
-            if name in found and found[name].squeeze().shape != tensor.squeeze().shape
-        ],
-    )
+    def adapted(
+        self, tokenizer: Tokenizer, text: TextConfig, heads: Sequence[Head], transducer: TransducerConfig
+    ) -> Self:
+        """Rows move by piece, never by index. A head that this model lacks starts from random weights."""
+        old, new = self.state_dict(), self.untrained(self.config.trained(text, heads, transducer), tokenizer)
+        for name, tensor in new.state_dict().items():
+            if name in old:
+                by_piece = name.startswith(_BY_PIECE)
+                tensor.copy_(move_rows(old[name], self.tokenizer, tokenizer) if by_piece else old[name])
+        return new

@@ -1,10 +1,17 @@
 """Batches of sequences that differ in length."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+
+
+class Encoded(NamedTuple):
+    frames: Tensor  # [batch, frames, width]
+    lengths: Tensor  # [batch]
+    halfway: Tensor  # [batch, frames, width], the middle layer's output, for an intermediate loss
 
 
 def pad(sequences: Sequence[Tensor], device: torch.device) -> tuple[Tensor, Tensor]:

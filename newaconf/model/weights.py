@@ -1,12 +1,15 @@
 """What any kind of model does with its tensors as a whole."""
 
 import hashlib
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from typing import TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from newaconf.errors import UserError, first_few
+
+Network = TypeVar("Network", bound=nn.Module)
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -15,8 +18,43 @@ def hash_weights(weights: Mapping[str, Tensor], more: bytes = b"") -> str:
     """It is the same in any container and on any device."""
     digest = hashlib.sha256(more)
     for _, tensor in sorted(weights.items()):
-        digest.update(tensor.numpy(force=True).tobytes())
+        digest.update(tensor.contiguous().numpy(force=True).data)
     return digest.hexdigest()
+
+
+def outline(build: Callable[[], Network], source: object) -> Network:
+    """A network with shapes but no values, so that nothing is allocated for unchecked sizes."""
+    try:
+        with torch.device("meta"):
+            return build()
+    except (RuntimeError, TypeError, OverflowError):
+        raise UserError(f"{source}: its configuration describes a model too large to exist.") from None
+
+
+def fill(
+    network: Network, weights: Mapping[str, Tensor], source: object, stored_name: Callable[[str], str] = str
+) -> Network:
+    """Make an outline hold exactly `weights`, ready for inference. `source` is named in errors.
+
+    `stored_name` gives the key in `weights` for each of the network's own names. Axes of size one may
+    differ, since a convolution that is one frame wide is a linear layer.
+    """
+    slots = network.state_dict()
+    expected = {stored_name(name): slot for name, slot in slots.items()}
+    refuse_faults(
+        weights,
+        source,
+        missing=[name for name in expected if name not in weights],
+        unexpected=[name for name in weights if name not in expected],
+        misshapen=[
+            f"{name} is {list(weights[name].shape)}, not {list(slot.shape)}"
+            for name, slot in expected.items()
+            if name in weights and weights[name].squeeze().shape != slot.squeeze().shape
+        ],
+    )
+    filled = {name: weights[stored_name(name)].float().reshape(slot.shape) for name, slot in slots.items()}
+    network.load_state_dict(filled, assign=True)
+    return network.eval()
 
 
 def refuse_faults(

@@ -1,27 +1,32 @@
 """Whisper, through transformers, with its prompt fixed to transcribing one language."""
 
-from typing import Any
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from newaconf.errors import UserError, suggest
-from newaconf.model.conformer import Encoded
-from newaconf.model.network import Model
-from newaconf.model.padding import padding_mask
+from newaconf.errors import suggest
+from newaconf.model.base import EncoderParts, Generated, Mask, Seq2SeqModel
+from newaconf.model.padding import Encoded, padding_mask
 from newaconf.model.weights import hash_weights
+from newaconf.model.whisper_claims import TASK
+from newaconf.model.whisper_folder import read_whisper, whisper_files
 from newaconf.settings import require
 
 DEFAULT_LANGUAGE = "ne"
-TASK = "transcribe"
 
 
-class Whisper(nn.Module):
+class Whisper(Seq2SeqModel):
     """A `WhisperForConditionalGeneration` and its `WhisperProcessor`.
 
     `language` is a code or an English name. The default is the one that `network` records, or else Nepali.
     """
+
+    NAME = "Whisper"
 
     def __init__(self, network: Any, processor: Any, language: str | None = None) -> None:
         super().__init__()
@@ -43,16 +48,41 @@ class Whisper(nn.Module):
         generation.language, generation.task, generation.return_timestamps = self.language, TASK, False
         generation.forced_decoder_ids, generation.max_length = None, self.max_label_length
 
+    @classmethod
+    def recognises(cls, config: Mapping[str, Any]) -> bool:
+        return config.get("model_type") == "whisper"
+
+    @classmethod
+    def hub_files(cls, available: Sequence[str], language: str | None) -> Sequence[str]:
+        """The same weights also lie there in pickles, and for other frameworks."""
+        return ("*.json", "merges.txt", "model.safetensors", "model-*.safetensors")
+
+    @classmethod
+    def load(cls, folder: Path, language: str | None = None) -> Self:
+        return cls(*read_whisper(folder), language).eval()
+
+    @classmethod
+    def preset(cls, device: torch.device) -> str:
+        return "whisper"
+
+    def files(self) -> dict[str, bytes]:
+        return whisper_files(self.network, self.processor)
+
     @property
-    def device(self) -> torch.device:
-        return self.network.device
+    def heads(self) -> list[str]:
+        return ["whisper"]
+
+    @property
+    def parts(self) -> EncoderParts:
+        encoder = self.network.get_encoder()
+        return EncoderParts([encoder.conv1, encoder.conv2], list(encoder.layers), self.network.config.d_model)
 
     @property
     def sample_rate(self) -> int:
         return self.processor.feature_extractor.sampling_rate
 
     @property
-    def window_seconds(self) -> int:
+    def max_seconds(self) -> int:
         """The longest clip. Every clip is padded to this, and costs as much."""
         return self.processor.feature_extractor.chunk_length
 
@@ -75,7 +105,7 @@ class Whisper(nn.Module):
 
     def shorten_window(self, seconds: int) -> None:
         """Keep only the encoder's first positions, so that short clips carry less padding."""
-        window = self.window_seconds
+        window = self.max_seconds
         require(1 <= seconds <= window, f"This Whisper's window can be 1 to {window} s, not {seconds}.")
         encoder, extractor = self.network.get_encoder(), self.processor.feature_extractor
         positions = encoder.max_source_positions * seconds // window
@@ -100,12 +130,12 @@ class Whisper(nn.Module):
         )
         return " ".join(text.replace("\N{REPLACEMENT CHARACTER}", "").split())
 
-    def forward(self, audio: Tensor, lengths: Tensor) -> Encoded:
-        """Encode audio [batch, samples] with lengths [batch]. Each clip gets the whole window's frames."""
+    def encode(self, audio: Tensor, lengths: Tensor, mask: Mask | None = None) -> Encoded:
+        """Each clip gets the whole window's frames. Nothing is masked."""
         extractor = self.processor.feature_extractor
         clips = [row[:length] for row, length in zip(audio.numpy(force=True), lengths.tolist(), strict=True)]
         # The extractor would cut a longer clip without a word.
-        require(max(map(len, clips)) <= extractor.n_samples, f"A clip is over {self.window_seconds} s long.")
+        require(max(map(len, clips)) <= extractor.n_samples, f"A clip is over {self.max_seconds} s long.")
         with torch.autocast(self.device.type, enabled=False):
             features = extractor(
                 clips, sampling_rate=self.sample_rate, return_tensors="pt", device=str(self.device)
@@ -122,6 +152,43 @@ class Whisper(nn.Module):
         decoded = self.network.get_decoder()(tokens, None, frames, cache, use_cache=cache is not None)
         return self.network.proj_out(decoded.last_hidden_state).float()
 
+    def generate(self, encoded: Encoded) -> list[Generated]:
+        """Greedily. transformers' `generate` gives the same tokens, but runs the whole batch until the last
+        clip ends, and one that repeats itself does not end before the limit.
+        """
+        from transformers import DynamicCache, EncoderDecoderCache
+
+        generation, frames = self.network.generation_config, encoded.frames
+        # As masks, because the lists may name tokens that the vocabulary does not have.
+        vocabulary = torch.arange(self.network.config.vocab_size, device=self.device)
+        never, not_first = (
+            torch.isin(vocabulary, vocabulary.new_tensor(tokens or []))
+            for tokens in (generation.suppress_tokens, generation.begin_suppress_tokens)
+        )
+        cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
+        outputs: list[list[int]] = [[] for _ in frames]
+        unfinished = list(range(len(frames)))
+        latest = torch.tensor([self.prompt] * len(frames), device=self.device)
+
+        for step in range(self.max_label_length - len(self.prompt)):
+            logits = self.logits(latest, frames, cache)[:, -1]
+            latest = logits.masked_fill(never if step else never | not_first, -math.inf).argmax(
+                1, keepdim=True
+            )
+            going_on = []
+            for row, token in enumerate(latest[:, 0].tolist()):
+                if token != self.end_of_text:
+                    outputs[unfinished[row]].append(token)
+                    going_on.append(row)
+            if len(going_on) < len(unfinished):
+                unfinished = [unfinished[row] for row in going_on]
+                if not unfinished:
+                    break
+                rows = torch.tensor(going_on, device=self.device)
+                latest, frames = latest[rows], frames[rows]
+                cache.batch_select_indices(rows)
+        return [Generated(self.spell(tokens), clip in unfinished) for clip, tokens in enumerate(outputs)]
+
     def loss(self, audio: Tensor, lengths: Tensor, labels: Tensor, label_lengths: Tensor) -> Tensor:
         """Cross-entropy summed over `labels` [batch, tokens]. Each one's first token is given, not scored."""
         logits = self.logits(labels[:, :-1], self(audio, lengths).frames)
@@ -129,14 +196,6 @@ class Whisper(nn.Module):
         return functional.cross_entropy(
             logits.flatten(0, 1), wanted.flatten(), ignore_index=-1, reduction="sum"
         )
-
-
-def require_conformer(model: Model | Whisper, purpose: str) -> Model:
-    if isinstance(model, Whisper):
-        raise UserError(
-            f"{purpose} needs a Conformer, and this model is a Whisper, which is only decoded greedily."
-        )
-    return model
 
 
 def _recorded_language(generation: Any) -> str | None:

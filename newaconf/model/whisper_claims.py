@@ -8,8 +8,9 @@ from typing import Any
 from newaconf.audio.read import HIGHEST_RATE
 from newaconf.files import read_json
 from newaconf.model.config import MAX_FFT_SIZE, MAX_LAYERS, MAX_MELS
-from newaconf.model.whisper import TASK
 from newaconf.settings import require
+
+TASK = "transcribe"
 
 _SETTINGS_FILES = ("config.json", "preprocessor_config.json", "processor_config.json")
 _INDEX_FILE = "model.safetensors.index.json"

@@ -13,13 +13,10 @@ import torch
 from newaconf.errors import UserError, first_line
 from newaconf.files import read_json, read_text
 from newaconf.model.weights import refuse_faults
-from newaconf.model.whisper import Whisper
 from newaconf.model.whisper_claims import check_settings, check_size, check_tokens
 from newaconf.settings import require
 
 _CONFIG_FILE, _GENERATION_FILE = "config.json", "generation_config.json"
-# What to fetch from the Hub, where the same weights also lie in pickles and for other frameworks.
-WHISPER_FILES = ("*.json", "merges.txt", "model.safetensors", "model-*.safetensors")
 # One of each is needed. For some, transformers would put a default in its place and say nothing.
 _NEEDED = (
     ("model.safetensors", "model.safetensors.index.json"),
@@ -41,13 +38,8 @@ _KEPT_SETTINGS = re.compile(
 )
 
 
-def is_whisper(folder: Path) -> bool:
-    path = folder / _CONFIG_FILE
-    return path.is_file() and read_json(path).get("model_type") == "whisper"
-
-
-def load_whisper(folder: Path, language: str | None = None) -> Whisper:
-    """The model in float32, ready for inference."""
+def read_whisper(folder: Path) -> tuple[Any, Any]:
+    """The network in float32, and its processor."""
     _check_files(folder)
     check_settings(folder)
     try:
@@ -59,15 +51,15 @@ def load_whisper(folder: Path, language: str | None = None) -> Whisper:
     except Exception as error:  # transformers, tokenizers and safetensors each have errors of their own.
         raise UserError(f"{folder} is damaged or cut short ({first_line(error)}). Copy it again.") from None
     _check_parts(network, processor, report, folder)
-    return Whisper(network, processor, language).eval()
+    return network, processor
 
 
-def whisper_files(model: Whisper) -> dict[str, bytes]:
+def whisper_files(network: Any, processor: Any) -> dict[str, bytes]:
     """The content of the model's folder. The configuration is last: it marks the folder as whole."""
     with tempfile.TemporaryDirectory() as scratch, _quiet():
         # The extractor also gets a file of its own, which is where other tools look for it.
         try:
-            for part in (model.network, model.processor, model.processor.feature_extractor):
+            for part in (network, processor, processor.feature_extractor):
                 part.save_pretrained(scratch)
         except Exception as error:  # safetensors and tokenizers report a full disk with errors of their own.
             raise UserError(

@@ -9,8 +9,8 @@ from newaconf import settings
 from newaconf.errors import UserError
 from newaconf.files import file_sha256
 from newaconf.model.config import ModelConfig
-from newaconf.model.folder import TOKENIZER_FILE
 from newaconf.model.network import Model
+from newaconf.model.storage import TOKENIZER_FILE
 from newaconf.port.checkpoint import Checkpoint, read_checkpoint
 from newaconf.port.kriti import HEAD_FILE, read_danda_head
 from newaconf.port.languages import is_multilingual, keep_language, languages

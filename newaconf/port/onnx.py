@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from newaconf.files import check_writable, to_json, write_outputs
+from newaconf.model.base import AcousticModel
 from newaconf.model.config import FrontendConfig
-from newaconf.model.folder import CONFIG_FILE, WEIGHTS_FILE
 from newaconf.model.network import Model
 from newaconf.model.padding import padding_mask
+from newaconf.model.storage import CONFIG_FILE, WEIGHTS_FILE
 from newaconf.settings import require
 
 logger = logging.getLogger(__name__)
@@ -35,13 +36,14 @@ class _Graph(nn.Module):
         # sherpa-onnx never reads a last frame that is only partly filled, and a word may be emitted there.
         factor = self.model.config.encoder.subsampling_factor
         encoded = self.model.encoder(audio_signal.mT, length // factor * factor)
-        log_probs = self.model.ctc_log_probs(encoded.frames)
+        log_probs = self.model.log_probs(encoded.frames)
         blank = torch.where(torch.arange(self.model.blank + 1) == self.model.blank, 0.0, _IMPOSSIBLE)
         past_the_end = padding_mask(encoded.lengths, log_probs.shape[1])[..., None]
         return torch.where(past_the_end, blank.to(log_probs), log_probs)
 
 
-def export_onnx(model: Model, folder: Path, *, overwrite: bool = False) -> None:
+def export_onnx(model: AcousticModel, folder: Path, *, overwrite: bool = False) -> None:
+    model = model.as_a(Model, "Exporting")
     _check(model, folder, overwrite)
     if model.danda_head:
         logger.warning("The danda head is left out, so transcripts will not end in a danda.")

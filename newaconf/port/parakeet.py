@@ -6,9 +6,9 @@ from newaconf import settings
 from newaconf.errors import UserError
 from newaconf.files import file_sha256, read_json
 from newaconf.model.config import ModelConfig
-from newaconf.model.folder import CONFIG_FILE, WEIGHTS_FILE, read_weights
 from newaconf.model.frontend import LogMel
 from newaconf.model.network import Model
+from newaconf.model.storage import CONFIG_FILE, WEIGHTS_FILE, read_weights
 from newaconf.port.nemo_section import Section
 from newaconf.port.nemo_weights import nemo_name, used_tensors
 from newaconf.text.tokenizer import Tokenizer

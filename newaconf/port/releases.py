@@ -1,14 +1,15 @@
 """Fetching a model from the Hub: the known releases at a fixed revision, with their hashes checked."""
 
 import fnmatch
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from newaconf import hub
 from newaconf.errors import UserError
 from newaconf.files import file_sha256
-from newaconf.model.folder import CONFIG_FILE, TOKENIZER_FILE, WEIGHTS_FILE
+from newaconf.model.folder import family_of
+from newaconf.model.storage import CONFIG_FILE, TOKENIZER_FILE, WEIGHTS_FILE
 from newaconf.port import kriti, parakeet
 
 
@@ -38,23 +39,16 @@ RELEASES = {
     ),
 }
 
-# What to fetch from any other repository, best first. It may hold the same large weights in several forms,
-# each known by its first pattern.
-_FORMS = (
-    ("*.nemo", kriti.HEAD_FILE),
-    ("*.ckpt", f"*{TOKENIZER_FILE}"),
-    (CONFIG_FILE, WEIGHTS_FILE, TOKENIZER_FILE, *parakeet.FILES),
-)
+# A repository may hold the same large weights in several forms, each known by its first pattern. Best first.
+_CHECKPOINT_FORMS = (("*.nemo", kriti.HEAD_FILE), ("*.ckpt", f"*{TOKENIZER_FILE}"))
 
 
-def fetch_model(hub_id: str) -> Path:
+def fetch_model(hub_id: str, language: str | None = None) -> Path:
     """The repository's folder, with the whole of one form of its model fetched."""
     repo, _, revision = hub_id.partition("@")
     release = RELEASES.get(repo.lower())
     if release is None or revision not in ("", release.revision):
-        names = hub.list_files(hub_id, "model")
-        form = next((form for form in _FORMS if fnmatch.filter(names, form[0])), ())
-        return hub.download(hub_id, form, "model")
+        return hub.download(hub_id, _needed_files(hub_id, language), "model")
     folder = hub.download(f"{repo}@{release.revision}", list(release.files), "model")
     for name, published in release.files.items():
         if published and file_sha256(folder / name) != published:
@@ -63,3 +57,15 @@ def fetch_model(hub_id: str) -> Path:
                 f"Delete {(folder / name).resolve()} and try again."
             )
     return folder
+
+
+def _needed_files(hub_id: str, language: str | None) -> Sequence[str]:
+    names = hub.list_files(hub_id, "model")
+    for form in _CHECKPOINT_FORMS:
+        if fnmatch.filter(names, form[0]):
+            return form
+    folder = hub.download(hub_id, [CONFIG_FILE] if CONFIG_FILE in names else [], "model")
+    if parakeet.is_parakeet(folder):
+        return parakeet.FILES
+    family = family_of(folder)
+    return family.hub_files(names, language) if family else ()

@@ -5,10 +5,8 @@ from pathlib import Path
 
 from newaconf import hub
 from newaconf.errors import UserError, first_few
-from newaconf.model.folder import is_model_folder, load_model
-from newaconf.model.network import Model
-from newaconf.model.whisper import Whisper, require_conformer
-from newaconf.model.whisper_folder import WHISPER_FILES, is_whisper
+from newaconf.model.base import AcousticModel
+from newaconf.model.folder import family_of, load_model
 from newaconf.port.nemo import port_nemo
 from newaconf.port.parakeet import is_parakeet, port_parakeet
 from newaconf.port.releases import fetch_model
@@ -16,25 +14,18 @@ from newaconf.port.releases import fetch_model
 
 def open_model(
     source: str | os.PathLike[str], *, language: str | None = None, tokenizer: Path | None = None
-) -> Model:
-    """Like `open_any_model`, for work that a Whisper cannot do."""
-    return require_conformer(open_any_model(source, language=language, tokenizer=tokenizer), "This command")
-
-
-def open_any_model(
-    source: str | os.PathLike[str], *, language: str | None = None, tokenizer: Path | None = None
-) -> Model | Whisper:
+) -> AcousticModel:
     """The model in a model folder, a checkpoint, a folder that holds one, or a Hub repository.
 
     `language` chooses among the heads of a multilingual checkpoint, or is the one that a Whisper writes.
     It has no effect on any other model.
     """
-    path = locate(source)
+    path = locate(source, language)
     if not path.exists():
         raise UserError(f"{source} does not exist. Give a model folder, a .nemo or .ckpt file, or a Hub id.")
     if path.is_file():
         return port_nemo(path, language, tokenizer)
-    if is_model_folder(path) or is_whisper(path) or is_parakeet(path):
+    if family_of(path) or is_parakeet(path):
         if tokenizer:
             raise UserError(f"{source} has its own tokenizer. Leave --tokenizer out.")
         return port_parakeet(path) if is_parakeet(path) else load_model(path, language)
@@ -42,7 +33,7 @@ def open_any_model(
     checkpoints = _checkpoints(path)
     if len(checkpoints) == 1:
         return port_nemo(checkpoints[0], language, tokenizer)
-    if is_model_folder(path / "model") or is_whisper(path / "model"):
+    if family_of(path / "model"):
         raise UserError(f"{source} is an experiment folder. Its model is {path / 'model'}.")
     if checkpoints:
         raise UserError(
@@ -51,9 +42,9 @@ def open_any_model(
     raise UserError(f"{source} holds no .nemo or .ckpt file, and no whole model folder.")
 
 
-def locate(source: str | os.PathLike[str]) -> Path:
+def locate(source: str | os.PathLike[str], language: str | None = None) -> Path:
     """The path itself, or the folder that a Hub id has been fetched into."""
-    return _fetch(source) if isinstance(source, str) and hub.is_hub_id(source) else Path(source)
+    return _fetch(source, language) if isinstance(source, str) and hub.is_hub_id(source) else Path(source)
 
 
 def _checkpoints(folder: Path) -> list[Path]:
@@ -64,10 +55,8 @@ def _checkpoints(folder: Path) -> list[Path]:
     return []
 
 
-def _fetch(hub_id: str) -> Path:
-    folder = fetch_model(hub_id)
-    if is_whisper(folder):
-        return hub.download(hub_id, WHISPER_FILES, "model")
-    if _checkpoints(folder) or is_model_folder(folder) or is_parakeet(folder):
+def _fetch(hub_id: str, language: str | None) -> Path:
+    folder = fetch_model(hub_id, language)
+    if _checkpoints(folder) or family_of(folder) or is_parakeet(folder):
         return folder
-    raise UserError(f"{hub_id} holds no .nemo or .ckpt file, and no newaconf model.")
+    raise UserError(f"{hub_id} holds no .nemo or .ckpt file, and no model of a kind that newaconf reads.")

@@ -10,7 +10,7 @@ from typing import Self
 import numpy as np
 
 from newaconf.audio.read import Clip, Samples, read_audio
-from newaconf.decode.intake import MAX_CLIP_SECONDS
+from newaconf.model.base import MAX_CLIP_SECONDS
 
 logger = logging.getLogger(__name__)
 

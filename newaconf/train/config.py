@@ -8,9 +8,9 @@ from typing import Any, Literal, TypeVar
 
 from newaconf import settings
 from newaconf.audio.augment import AugmentationConfig
-from newaconf.decode.intake import MAX_CLIP_SECONDS
 from newaconf.errors import UserError
 from newaconf.files import read_text
+from newaconf.model.base import MAX_CLIP_SECONDS
 from newaconf.model.config import EncoderConfig, FrontendConfig, TransducerConfig
 from newaconf.model.spec_augment import SpecAugmentConfig
 from newaconf.settings import require, require_at_least, require_at_most
@@ -133,11 +133,19 @@ class TrainConfig:
 
 
 def load_config(
-    name: str = "default", assignments: Iterable[str] = (), *, fine_tuning: bool, whisper: bool = False
+    name: str = "default",
+    assignments: Iterable[str] = (),
+    *,
+    fine_tuning: bool,
+    whisper: bool = False,
+    default: str | None = None,
 ) -> TrainConfig:
-    """`name` is a preset, or a YAML file to lay over the default. `assignments` are `section.key=value`."""
+    """`name` is a preset, or a YAML file to lay over the default. `assignments` are `section.key=value`.
+
+    `default` is the preset of the family that is fine-tuned, if it has one; `whisper` stands for Whisper's.
+    """
     presets = {path.stem: path for path in _PRESET_FOLDER.glob("*.yaml")}
-    default = "whisper" if whisper else None if fine_tuning else "scratch"
+    default = "whisper" if whisper else default if fine_tuning else "scratch"
     preset = name if name in presets else default
     layers = (_read(presets[each]) for each in (_LAID_OVER.get(name), preset) if each)
     config = settings.build(TrainConfig, reduce(settings.merge, layers, {}), preset)

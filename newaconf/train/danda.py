@@ -32,6 +32,7 @@ class DandaFit:
 
 def fit_danda(recognizer: Recognizer, train_manifest: Path, dev_manifest: Path) -> DandaFit:
     """A clip's label is whether its transcript ends in a danda. The threshold is chosen on dev."""
+    model = recognizer.model.as_a(Model, "A danda head")
     manifests = {path: _labels(path) for path in (train_manifest, dev_manifest)}  # Fail before encoding.
     (features, labels), (dev_features, dev_labels) = (
         _pooled(recognizer, path, manifests[path]) for path in (train_manifest, dev_manifest)
@@ -40,7 +41,6 @@ def fit_danda(recognizer: Recognizer, train_manifest: Path, dev_manifest: Path) 
     probabilities = (dev_features @ weight + bias).sigmoid()
     threshold = best_threshold(probabilities, dev_labels)
 
-    model = recognizer.model
     weights = model.state_dict() | {"danda_head.weight": weight[None], "danda_head.bias": bias}
     weights = {name: tensor.cpu() for name, tensor in weights.items()}
     config = replace(model.config, danda_threshold=threshold)

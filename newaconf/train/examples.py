@@ -12,7 +12,7 @@ from newaconf.read_ahead import read_ahead
 from newaconf.text.normalise import normalise
 from newaconf.train.audio_store import AudioStore
 from newaconf.train.config import TrainConfig
-from newaconf.train.learner import Learner, Targets
+from newaconf.train.task import Targets, Task
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,14 +39,14 @@ class Corpus:
 
 
 def load_corpus(
-    train: Sequence[Utterance], dev: Sequence[Utterance], learner: Learner, audio: AudioStore
+    train: Sequence[Utterance], dev: Sequence[Utterance], task: Task, audio: AudioStore
 ) -> Corpus:
-    corpus, config = Corpus(audio), learner.config
+    corpus, config = Corpus(audio), task.config
     for utterance, samples in _measure(train, audio):
-        targets = learner.targets(normalise(utterance.text, keep_punctuation=config.text.keep_punctuation))
+        targets = task.targets(normalise(utterance.text, keep_punctuation=config.text.keep_punctuation))
         if isinstance(samples, str):
             corpus.skip(utterance, "train", samples)
-        elif fault := _why_left_out(samples / audio.sample_rate, targets, config) or learner.why_unfit(
+        elif fault := _why_left_out(samples / audio.sample_rate, targets, config) or task.why_unfit(
             samples, targets
         ):
             corpus.skip(utterance, "train", f"{utterance.clip}: {fault}")
@@ -56,7 +56,7 @@ def load_corpus(
     for utterance, samples in _measure(dev, audio):
         if isinstance(samples, str):
             corpus.skip(utterance, "dev", samples)
-        elif fault := learner.why_inaudible(samples):
+        elif fault := task.why_inaudible(samples):
             corpus.skip(utterance, "dev", f"{utterance.clip}: {fault}")
         else:
             corpus.dev.append(utterance)

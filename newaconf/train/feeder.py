@@ -10,8 +10,8 @@ from newaconf.audio.augment import Augmenter
 from newaconf.model.padding import pad
 from newaconf.read_ahead import read_ahead
 from newaconf.train.examples import Corpus
-from newaconf.train.learner import Batch, Learner
 from newaconf.train.processes import Processes
+from newaconf.train.task import Batch, Task
 
 _HOST = torch.device("cpu")
 # On a CPU the step itself has a use for every core.
@@ -26,8 +26,8 @@ class Step(NamedTuple):
 
 
 class Feeder:
-    def __init__(self, corpus: Corpus, augmenter: Augmenter, learner: Learner, processes: Processes) -> None:
-        self._corpus, self._augmenter, self._learner, self._processes = corpus, augmenter, learner, processes
+    def __init__(self, corpus: Corpus, augmenter: Augmenter, task: Task, processes: Processes) -> None:
+        self._corpus, self._augmenter, self._task, self._processes = corpus, augmenter, task, processes
         self._for_gpu = processes.device.type == "cuda"
 
     def steps(self, planned: Sequence[list[list[int]]], epoch: int) -> Iterator[Step]:
@@ -45,7 +45,7 @@ class Feeder:
             samples = self._corpus.audio.read(example.clip)
             changed = self._augmenter.apply(samples, item, epoch)
             # A change of tempo may leave too few frames for the text, or pass Whisper's window.
-            fits = not self._learner.why_unfit(len(changed), example.targets)
+            fits = not self._task.why_unfit(len(changed), example.targets)
             audio.append(torch.from_numpy(changed if fits else samples))
             targets.append(torch.from_numpy(example.targets).long())
         tensors = (*pad(audio, _HOST), *pad(targets, _HOST))

@@ -24,11 +24,11 @@ from newaconf.scoring.rates import Scores, score
 from newaconf.train.curves import Metrics, plot_curves
 from newaconf.train.examples import Corpus
 from newaconf.train.feeder import Feeder, Step
-from newaconf.train.learner import Learner
 from newaconf.train.processes import Processes
 from newaconf.train.run_folder import Progress, RunFolder, Summary
 from newaconf.train.schedule import Schedule
 from newaconf.train.stepper import Stepper
+from newaconf.train.task import Task
 
 logger = logging.getLogger(__name__)
 
@@ -42,22 +42,22 @@ class Loop:
     """Steps, scores and saves a model."""
 
     def __init__(
-        self, learner: Learner, corpus: Corpus, noise: Noise, folder: RunFolder, processes: Processes
+        self, task: Task, corpus: Corpus, noise: Noise, folder: RunFolder, processes: Processes
     ) -> None:
-        self.learner, self.corpus, self.folder, self.processes = learner, corpus, folder, processes
-        self.model, config = learner.model, learner.config
+        self.task, self.corpus, self.folder, self.processes = task, corpus, folder, processes
+        self.model, config = task.model, task.config
         seconds = [example.seconds for example in corpus.train]
         augmenter = Augmenter(config.augmentation, seconds, config.seed, noise, corpus.audio.sample_rate)
-        self.schedule = Schedule(augmenter.seconds, config, learner.encoder.width, processes.count)
-        self.feeder = Feeder(corpus, augmenter, learner, processes)
-        self.stepper = Stepper(learner, processes)
+        self.schedule = Schedule(augmenter.seconds, config, task.model.parts.width, processes.count)
+        self.feeder = Feeder(corpus, augmenter, task, processes)
+        self.stepper = Stepper(task, processes)
         self.progress = Progress()
         self.unread_losses: list[Tensor] = []
         self.skipped_in_a_row = 0
         self.saved_at = self.plotted_at = time.monotonic()
         logger.info(
             "Training %s parameters on %d clips (%.2f h) for %d epochs (%d steps), on %s in %s.",
-            f"{sum(weight.numel() for weight in learner.parameters() if weight.requires_grad):,}",
+            f"{sum(weight.numel() for weight in task.parameters() if weight.requires_grad):,}",
             len(augmenter.seconds(0)),
             sum(augmenter.seconds(0)) / 3600,
             self.schedule.epochs,
@@ -150,7 +150,7 @@ class Loop:
         heard: dict[str, list[str]] = defaultdict(list)
         for start in range(0, len(mine), _DEV_CLIPS_AT_ONCE):
             clips = [corpus.audio.read(each.clip) for each in mine[start : start + _DEV_CLIPS_AT_ONCE]]
-            for head, texts in self.learner.transcribe(clips).items():
+            for head, texts in self.task.transcribe(clips).items():
                 heard[head] += texts
         said, parts = zip(*self.processes.gather(([each.text for each in mine], heard)), strict=True)
         references, nothing = list(chain(*said, corpus.unheard)), [""] * len(corpus.unheard)
@@ -175,10 +175,10 @@ class Loop:
     def _write_results(self) -> None:
         """What follows from the saved state. It is written after that, so a resumed run can make it up."""
         progress = self.progress
-        best = progress.best(self.learner.config.best_by)
+        best = progress.best(self.task.config.best_by)
         if best and best["step"] == progress.step:
             if heads := [head for head in get_args(Head) if f"dev_{head}_cer" in best]:
-                self.learner.prefer(min(heads, key=lambda head: best[f"dev_{head}_cer"]))
+                self.task.prefer(min(heads, key=lambda head: best[f"dev_{head}_cer"]))
             save_model(self.model, self.folder.best, overwrite=True)
         write_atomically(self.folder.metrics, to_json_lines(progress.epochs))
 
@@ -191,7 +191,7 @@ class Loop:
         return device if count == 1 else f"{count} × {device}"
 
     def _export(self) -> Summary:
-        best = self.progress.best(self.learner.config.best_by)
+        best = self.progress.best(self.task.config.best_by)
         self._plot()
         save_model(load_model(self.folder.best) if best else self.model, self.folder.model, overwrite=True)
         summary = Summary(

@@ -7,21 +7,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from newaconf.train.learner import Learner
 from newaconf.train.muon import Muon
+from newaconf.train.task import Task
 
 
 class Optimisers:
     """AdamW, and Muon for the encoder layers' matrices if the settings name it."""
 
-    def __init__(self, learner: Learner) -> None:
-        config, layers = learner.config.optimiser, learner.encoder.layers
+    def __init__(self, task: Task) -> None:
+        config, layers = task.config.optimiser, task.model.parts.layers
         # From the top: the heads have depth 0, the last layer 1, and the stem the most.
         parts = [(len(layers) - index, layer) for index, layer in enumerate(layers)]
-        parts += [(len(layers) + 1, module) for module in learner.encoder.stem]
+        parts += [(len(layers) + 1, module) for module in task.model.parts.stem]
         depths = {weight: depth for depth, part in parts for weight in part.parameters()}
         self._shares: dict[Tensor, float] = {
-            weight: config.layer_decay ** depths.get(weight, 0) for weight in learner.parameters()
+            weight: config.layer_decay ** depths.get(weight, 0) for weight in task.parameters()
         }
         self._in_encoder = depths.keys() if config.head_warmup else ()
 
@@ -30,7 +30,7 @@ class Optimisers:
 
         linear = (each for layer in layers for each in layer.modules() if isinstance(each, nn.Linear))
         matrices = dict.fromkeys(each.weight for each in linear if config.name == "muon")
-        rest = _groups((weight for weight in learner.parameters() if weight not in matrices), kind)
+        rest = _groups((weight for weight in task.parameters() if weight not in matrices), kind)
         betas = (float(config.beta1), float(config.beta2))
         self.each: list[torch.optim.Optimizer] = [
             torch.optim.AdamW(rest, lr=0.0, betas=betas, weight_decay=config.weight_decay, fused=True)

@@ -19,19 +19,18 @@ from newaconf.data.inputs import gather_utterances
 from newaconf.data.manifest import Utterance, fingerprint, read_manifest, read_transcribed
 from newaconf.errors import UserError
 from newaconf.files import to_json_lines, write_atomically
-from newaconf.model.network import Model
-from newaconf.model.whisper import Whisper
-from newaconf.port.source import open_any_model
+from newaconf.model.base import AcousticModel, CtcModel
+from newaconf.port.source import open_model
 from newaconf.settings import require
 from newaconf.train.audio_store import AudioStore
 from newaconf.train.config import TrainConfig, load_config
 from newaconf.train.curves import Dashboard, check_installed, dashboard
 from newaconf.train.examples import Corpus, load_corpus
-from newaconf.train.learner import Learner
 from newaconf.train.loop import Loop
 from newaconf.train.processes import Processes, joined
 from newaconf.train.run_folder import RunFolder, Settings, Summary
-from newaconf.train.start import starting_learner
+from newaconf.train.start import starting_task
+from newaconf.train.task import Task
 from newaconf.train.transducer_loss import check_torchaudio
 
 logger = logging.getLogger(__name__)
@@ -51,8 +50,9 @@ def train(
     train_manifest: Location | Sequence[Location],
     dev_manifest: Location,
     out: Location,
-    config: TrainConfig | None = None,
+    config: TrainConfig | str | None = None,
     *,
+    changes: Sequence[str] = (),
     init: Location | None = None,
     language: str | None = None,
     tokenizer: Location | None = None,
@@ -64,6 +64,7 @@ def train(
 ) -> Summary:
     """Train in the folder `out`, or resume there, and leave the epoch that is best on dev in `out/model`.
 
+    `config` and `changes` are the command's --config and --set. A `TrainConfig` is taken as it is.
     Without `tokenizer`, a run from `init` keeps that model's and a run from scratch learns its own.
     `noise` is a folder of recordings, which augmentation then adds in place of Gaussian noise.
     """
@@ -74,14 +75,15 @@ def train(
         check_installed(log_to)
         _check_not_replaced(init, folder)
         clips = _read_clips(train_manifest, dev_manifest, noise)
-        pretrained = None if init is None else open_any_model(init, language=language)
-        learner, chosen, inputs = _starting_point(folder, clips, config, pretrained, tokenizer, processes)
+        pretrained = None if init is None else open_model(init, language=language)
+        wanted = _wanted_settings(config or "default", changes, pretrained, processes.device)
+        task, chosen, inputs = _starting_point(folder, clips, wanted, pretrained, tokenizer, processes)
         del pretrained
         require(
             chosen.config.augmentation.adds_noise or not clips.noises,
             f"No setting would add the noise of {noise}. Set augmentation.static, .dynamic or .noisy_share.",
         )
-        if isinstance(learner.model, Model) and learner.model.transducer:
+        if isinstance(task.model, CtcModel) and task.model.transducer:
             check_torchaudio(processes.device)  # Fail now, and not after all the audio has been read.
 
         processes.first(lambda: stack.enter_context(folder.locked()))
@@ -92,9 +94,9 @@ def train(
         resuming = is_begun and folder.can_resume(overwrite=overwrite)
 
         logger.info("Starting from %s.", "scratch" if init is None else init)
-        audio = stack.enter_context(AudioStore(learner.model.sample_rate))
+        audio = stack.enter_context(AudioStore(task.model.sample_rate))
         added_noise = Noise([each.clip for each in clips.noises], audio.sample_rate)
-        corpus = load_corpus(clips.train, clips.dev, learner, audio)
+        corpus = load_corpus(clips.train, clips.dev, task, audio)
         del clips
         _check_usable(corpus, dev_manifest, processes)
 
@@ -107,7 +109,7 @@ def train(
             dashboard(log_to if processes.rank == 0 else None, folder.path, settings.as_dict(chosen.config))
         )
         with _explaining_lack_of_memory(folder):
-            loop = Loop(learner.to(processes.device), corpus, added_noise, folder, processes)
+            loop = Loop(task.to(processes.device), corpus, added_noise, folder, processes)
             if resuming:
                 loop.resume()
             return loop.train_until(deadline, log)
@@ -130,14 +132,25 @@ def _read_clips(train: Location | Sequence[Location], dev: Location, noise: Loca
     )
 
 
+def _wanted_settings(
+    config: TrainConfig | str, changes: Sequence[str], pretrained: AcousticModel | None, device: torch.device
+) -> Settings:
+    preset = pretrained.preset(device) if pretrained else None
+    load = partial(load_config, fine_tuning=pretrained is not None, default=preset)
+    if isinstance(config, str):
+        return Settings(load(config, changes), load())
+    require(not changes, "A TrainConfig is taken as it is. Give 'changes' a preset or a YAML file to change.")
+    return Settings(config, load())
+
+
 def _starting_point(
     folder: RunFolder,
     clips: _Clips,
-    config: TrainConfig | None,
-    pretrained: Model | Whisper | None,
+    wanted: Settings,
+    pretrained: AcousticModel | None,
     tokenizer: Location | None,
     processes: Processes,
-) -> tuple[Learner, Settings, dict[str, Any]]:
+) -> tuple[Task, Settings, dict[str, Any]]:
     """The model before its first step, and the settings and inputs by which the folder knows its run."""
     inputs: dict[str, Any] = {
         "training clips": fingerprint(clips.train),
@@ -147,28 +160,26 @@ def _starting_point(
         "number of processes": processes.count,
     }
     start = partial(
-        starting_learner,
+        starting_task,
         [utterance.text for utterance in clips.train],
         pretrained=pretrained,
         tokenizer_path=None if tokenizer is None else Path(tokenizer),
     )
-    defaults = load_config(fine_tuning=pretrained is not None, whisper=isinstance(pretrained, Whisper))
-    wanted = Settings(config or defaults, defaults)
     chosen = folder.settings_to_resume(wanted, inputs)
-    learner = start(chosen.config)
-    inputs["tokenizer"] = _tokenizer_hash(learner.model)
+    task = start(chosen.config)
+    inputs["tokenizer"] = _tokenizer_hash(task.model)
     if chosen != folder.settings_to_resume(wanted, inputs):  # With another tokenizer it is a new run.
-        chosen, learner = wanted, start(wanted.config)
-        inputs["tokenizer"] = _tokenizer_hash(learner.model)
+        chosen, task = wanted, start(wanted.config)
+        inputs["tokenizer"] = _tokenizer_hash(task.model)
     if chosen.config != wanted.config:
         logger.info("This run keeps the defaults of the release that it began with.")
-    return learner, chosen, inputs
+    return task, chosen, inputs
 
 
-def _tokenizer_hash(model: Model | Whisper) -> str | None:
+def _tokenizer_hash(model: AcousticModel) -> str | None:
     return (
         hashlib.sha256("\n".join(model.tokenizer.pieces).encode()).hexdigest()
-        if isinstance(model, Model)
+        if isinstance(model, CtcModel)
         else None
     )
 

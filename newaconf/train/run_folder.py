@@ -20,7 +20,7 @@ from newaconf.files import (
     to_json_lines,
     write_atomically,
 )
-from newaconf.model.folder import CONFIG_FILE, TOKENIZER_FILE, WEIGHTS_FILE
+from newaconf.model.storage import CONFIG_FILE, TOKENIZER_FILE, WEIGHTS_FILE
 from newaconf.port.torch_file import TorchFile
 from newaconf.train.config import TrainConfig
 

@@ -10,9 +10,9 @@ from torch.nn.parallel import DistributedDataParallel
 from newaconf.errors import UserError
 from newaconf.model.convolution import MaskedBatchNorm
 from newaconf.train.feeder import Step
-from newaconf.train.learner import Learner
 from newaconf.train.optimisers import Optimisers
 from newaconf.train.processes import Processes
+from newaconf.train.task import Task
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _FIRST_CUDA_GENERATION_WITH_BF16 = 8
@@ -30,19 +30,19 @@ def choose_precision(setting: str, device: torch.device) -> str:
 
 
 class Stepper:
-    def __init__(self, learner: Learner, processes: Processes) -> None:
-        self.learner, self.processes = learner, processes
-        self.precision = choose_precision(learner.config.precision, processes.device)
-        self.optimisers = Optimisers(learner)
+    def __init__(self, task: Task, processes: Processes) -> None:
+        self.task, self.processes = task, processes
+        self.precision = choose_precision(task.config.precision, processes.device)
+        self.optimisers = Optimisers(task)
         self.scaler = torch.amp.GradScaler(
             processes.device.type, init_scale=2.0**10, enabled=self.precision == "fp16"
         )
-        self._norms = [module for module in learner.modules() if isinstance(module, MaskedBatchNorm)]
+        self._norms = [module for module in task.modules() if isinstance(module, MaskedBatchNorm)]
         self._shared = None
         if processes.count > 1:
             for norm in self._norms:
                 norm.sum_over_processes = processes.sum
-            self._shared = DistributedDataParallel(learner)
+            self._shared = DistributedDataParallel(task)
 
     def step(self, step: Step, learning_rate: float, *, heads_only: bool = False) -> Tensor:
         """Learn from the batches together, and return their mean loss for a clip, on the device.
@@ -50,20 +50,20 @@ class Stepper:
         If the loss or a gradient is not finite, return NaN: the weights, the batch-norm statistics and
         the optimisers are then as they were.
         """
-        learner = self.learner.train()
+        task = self.task.train()
         statistics = [buffer for norm in self._norms for buffer in norm.buffers()]
         before = [buffer.clone() for buffer in statistics]
         loss = self._accumulate_gradients(step)
         for optimiser in self.optimisers.each:
             self.scaler.unscale_(optimiser)
-        norm = nn.utils.clip_grad_norm_(learner.parameters(), learner.config.optimiser.max_gradient_norm)
+        norm = nn.utils.clip_grad_norm_(task.parameters(), task.config.optimiser.max_gradient_norm)
 
         finite = torch.cat([loss[None], norm[None], *statistics]).isfinite().all()
         self.optimisers.step(learning_rate, ~finite, heads_only=heads_only)
         for buffer, old in zip(statistics, before, strict=True):
             torch.where(finite, buffer, old, out=buffer)
         self.scaler.update()
-        learner.zero_grad()
+        task.zero_grad()
         return loss.where(finite, torch.nan)
 
     def _accumulate_gradients(self, step: Step) -> Tensor:
@@ -72,7 +72,7 @@ class Stepper:
         for count, batch in enumerate(step.batches, 1):
             with shared.no_sync() if shared and count < len(step.batches) else nullcontext():
                 with torch.autocast(device.type, _DTYPES[self.precision], enabled=self.precision != "fp32"):
-                    loss = (shared or self.learner)(batch) / step.clips
+                    loss = torch.stack(list((shared or self.task)(batch).values())).sum() / step.clips
                 # The processes' gradients are averaged, and these are parts of a sum.
                 self.scaler.scale(loss * self.processes.count).backward()
             total += loss.detach()
@@ -80,14 +80,14 @@ class Stepper:
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "model": self.learner.model.state_dict(),
+            "model": self.task.model.state_dict(),
             "optimisers": [optimiser.state_dict() for optimiser in self.optimisers.each],
             "scaler": self.scaler.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         try:
-            self.learner.model.load_state_dict(state["model"])
+            self.task.model.load_state_dict(state["model"])
             for optimiser, saved in zip(self.optimisers.each, state["optimisers"], strict=True):
                 optimiser.load_state_dict(saved)
             if state["scaler"]:  # It is empty if the run began on a device that needs no scaling.

@@ -14,7 +14,7 @@ from newaconf.model.padding import pad, padding_mask
 from newaconf.model.spec_augment import SpecAugmentConfig, spec_augment
 from newaconf.text.tokenizer import Tokenizer
 from newaconf.train.config import load_config
-from newaconf.train.conformer_learner import ConformerLearner
+from newaconf.train.ctc_task import CtcTask
 from tests.helpers import noise, tiny_model
 
 CPU = torch.device("cpu")
@@ -28,7 +28,7 @@ def test_five_layers_and_the_subsampler_are_the_parameters_of_the_authors_frozen
             ModelConfig(preset.frontend, preset.encoder),
             Tokenizer.from_pieces(["<unk>", *map(str, range(127))]),
         )
-    learning = (each for each in ConformerLearner(model, preset).parameters() if each.requires_grad)
+    learning = (each for each in CtcTask(model, preset).parameters() if each.requires_grad)
     assert sum(each.numel() for each in learning) == 9_881_729
 
 

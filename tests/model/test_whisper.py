@@ -19,7 +19,7 @@ from newaconf.audio.read import read_audio
 from newaconf.data.manifest import read_manifest
 from newaconf.model.folder import load_model, save_model
 from newaconf.model.padding import pad
-from newaconf.model.whisper_folder import WHISPER_FILES, whisper_files
+from newaconf.model.whisper import Whisper
 from newaconf.recognizer import Recognizer
 from tests.helpers import RATE, ROOT, file_size_limit, noise, read_jsonl, snapshot, write_jsonl
 from tests.hubs import local_hub
@@ -93,7 +93,7 @@ def test_labels_are_those_of_the_tokenizer(untrained):
 @pytest.mark.parametrize("dropout", [0.0, 0.3])
 def test_the_loss_and_its_dropout_are_those_of_transformers(untrained, dropout):
     model = load_model(untrained).train()
-    files = whisper_files(model)
+    files = model.files()
     model.set_dropout(dropout)
     audio, lengths, labels, label_lengths = batch(model, HEARD)
     audio[0, lengths[0] :] = 1  # Padding is not heard.
@@ -106,7 +106,7 @@ def test_the_loss_and_its_dropout_are_those_of_transformers(untrained, dropout):
     torch.manual_seed(0)
     mean = plain(features.input_features, labels=targets.contiguous()).loss
     torch.testing.assert_close(loss, mean * (targets >= 0).sum())
-    assert whisper_files(model) == files
+    assert model.files() == files
 
 
 def test_a_shorter_window_keeps_the_first_positions_frozen_and_cuts_no_clip(untrained, trained):
@@ -201,8 +201,8 @@ def test_converting_can_be_repeated_and_replaces_nothing_unasked(cli, untrained,
     before = snapshot(tmp_path)
     assert (cli("convert", trained, tmp_path).status, snapshot(tmp_path)) == (1, before)
     assert cli("convert", trained, tmp_path, "--overwrite").status == 0
-    assert load_model(tmp_path).window_seconds == 1
-    assert list(whisper_files(load_model(tmp_path)))[-1] == "config.json"
+    assert load_model(tmp_path).max_seconds == 1
+    assert list(load_model(tmp_path).files())[-1] == "config.json"
 
 
 def test_half_precision_shards_load_as_float32(untrained, tmp_path):
@@ -224,7 +224,7 @@ def test_files_saved_on_windows_read_the_same(trained, tmp_path):
     folder = shutil.copytree(trained, tmp_path / "मेरो model")
     for path in folder.glob("*.json"):
         path.write_text(path.read_text("utf-8"), "utf-8-sig", newline="\r\n")
-    assert whisper_files(load_model(folder)) == whisper_files(load_model(trained))
+    assert load_model(folder).files() == load_model(trained).files()
 
 
 @pytest.mark.parametrize(
@@ -315,7 +315,7 @@ def test_a_conformer_does_not_import_transformers():
 
 def test_the_released_whisper_tiny_agrees_with_transformers():
     try:
-        folder = hub.download("openai/whisper-tiny", WHISPER_FILES, "model")
+        folder = hub.download("openai/whisper-tiny", Whisper.hub_files([], None), "model")
     except UserError as error:
         pytest.skip(f"openai/whisper-tiny is out of reach: {error}")
     utterances = read_manifest(ROOT / "recipes/newari/demo/nepali/dev.jsonl")[:2]

@@ -53,7 +53,7 @@ def test_a_rotary_model_gives_its_own_log_probs_in_a_padded_batch(tmp_path):
     inputs = {"audio_signal": features.mT.numpy(), "length": lengths.numpy()}
     (found,) = map(torch.from_numpy, onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, inputs))
     for clip, length in enumerate(lengths):
-        alone = model.ctc_log_probs(encode(model, features[clip, None, :length]).frames[0, : length // 4])
+        alone = model.log_probs(encode(model, features[clip, None, :length]).frames[0, : length // 4])
         torch.testing.assert_close(found[clip, : len(alone)], alone, atol=1e-4, rtol=0)
         assert (found[clip, len(alone) :].argmax(-1) == model.blank).all()
     assert b"newaconf/model" not in (tmp_path / "model.onnx").read_bytes()

@@ -37,7 +37,7 @@ def test_a_small_random_parakeet_equals_transformers(tmp_path):
     encoded = ours.encoder(features, lengths)
     for clip, length, frames in zip(features, lengths, encoded.frames, strict=True):
         expected = theirs(input_features=clip[None, :length]).logits[0].log_softmax(-1)
-        torch.testing.assert_close(ours.ctc_log_probs(frames[: len(expected)]), expected, atol=1e-4, rtol=0)
+        torch.testing.assert_close(ours.log_probs(frames[: len(expected)]), expected, atol=1e-4, rtol=0)
     assert ours.tokenizer.encode("aa a") == [1, 3, 1]
 
     # Saved again by transformers, the front end's settings move into the processor's file.

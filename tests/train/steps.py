@@ -5,11 +5,11 @@ import torch
 from newaconf.model.padding import pad
 from newaconf.model.spec_augment import SpecAugmentConfig
 from newaconf.train.config import OptimiserConfig, TrainConfig
-from newaconf.train.conformer_learner import ConformerLearner
+from newaconf.train.ctc_task import CtcTask
 from newaconf.train.feeder import Step
-from newaconf.train.learner import Batch
 from newaconf.train.processes import Processes
 from newaconf.train.stepper import Stepper
+from newaconf.train.task import Batch
 
 CPU = torch.device("cpu")
 UNMASKED = TrainConfig(
@@ -20,7 +20,7 @@ UNMASKED = TrainConfig(
 
 
 def make_stepper(model, config=UNMASKED, processes=None):
-    return Stepper(ConformerLearner(model, config), processes or Processes(model.device))
+    return Stepper(CtcTask(model, config), processes or Processes(model.device))
 
 
 def make_step(*batches):

@@ -9,7 +9,7 @@ import torch
 
 from newaconf.model.folder import load_model, save_model
 from newaconf.train import audio_store, loop
-from newaconf.train.conformer_learner import ConformerLearner
+from newaconf.train.ctc_task import CtcTask
 from newaconf.train.run_folder import Progress, RunFolder
 from tests.helpers import (
     DEVICES,
@@ -274,9 +274,9 @@ def test_a_store_that_fills_its_disk_is_given_up_and_the_run_ends_alike(train, w
 
 
 def test_augmentation_reaches_training_clips_and_never_dev(train, work, monkeypatch):
-    heard, transcribe = [], ConformerLearner.transcribe
+    heard, transcribe = [], CtcTask.transcribe
     monkeypatch.setattr(
-        ConformerLearner, "transcribe", lambda self, clips: heard.append(clips) or transcribe(self, clips)
+        CtcTask, "transcribe", lambda self, clips: heard.append(clips) or transcribe(self, clips)
     )
     (work / "noises").mkdir()
     soundfile.write(work / "noises/hiss.wav", noise(RATE), RATE)

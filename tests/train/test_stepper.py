@@ -123,7 +123,7 @@ def test_a_frozen_encoder_gives_in_training_what_it_gives_in_use():
     model = tiny_model()
     audio, lengths = make_step(BATCH).batches[0][:2]
     expected = model(audio, lengths).frames
-    make_stepper(model, TrainConfig(freeze=FreezeConfig(True), dropout=0.5)).learner.train()
+    make_stepper(model, TrainConfig(freeze=FreezeConfig(True), dropout=0.5)).task.train()
     torch.testing.assert_close(model(audio, lengths).frames, expected)
 
 

@@ -7,8 +7,11 @@ from newaconf.recognizer import Recognizer
 from newaconf.text.tokenizer import Tokenizer
 from newaconf.train.config import load_config
 from newaconf.train.start import starting_model
-from newaconf.train.transfer import transfer
 from tests.helpers import RATE, read_jsonl, tiny_model
+
+
+def transfer(model, tokenizer):
+    return model.adapted(tokenizer, model.text, model.heads, model.config.transducer)
 
 
 def test_rows_move_by_piece_and_new_pieces_start_from_their_fewest_parts():
@@ -23,7 +26,7 @@ def test_rows_move_by_piece_and_new_pieces_start_from_their_fewest_parts():
         "▁ळ": range(7),
         "▁": [1],
     }
-    new = transfer(old, old.config, Tokenizer.from_pieces(list(sources)))
+    new = transfer(old, Tokenizer.from_pieces(list(sources)))
     layers = ("ctc_head", "transducer.output")
     for name in (
         *(f"{layer}.{leaf}" for layer in layers for leaf in ("weight", "bias")),
@@ -38,7 +41,7 @@ def test_shuffled_pieces_and_added_characters_leave_the_transcripts_alone(shared
     upstream = shared / "checkpoints/nemo3"
     model = newaconf.load(upstream, device="cpu").model
     shuffled = Tokenizer.from_pieces(model.tokenizer.pieces[::-1]).covering(["ॐ abc"])
-    asr = Recognizer(transfer(model, model.config, shuffled))
+    asr = Recognizer(transfer(model, shuffled))
     expected = [row["ctc"] for row in read_jsonl(upstream / "expected.jsonl")[:20]]
     assert [each.text for each in asr.transcribe(slr43_test_audio[:20], RATE)] == expected
 

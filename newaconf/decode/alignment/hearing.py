@@ -10,8 +10,8 @@ from newaconf.audio.windows import plan_windows, read_windows
 from newaconf.decode.alignment.costs import Alphabet, Costs
 from newaconf.decode.alignment.edges import Pauses, Seconds
 from newaconf.decode.pools import Job, Work
-from newaconf.model.conformer import Encoded
-from newaconf.model.network import Model
+from newaconf.model.base import CtcModel
+from newaconf.model.padding import Encoded
 from newaconf.progress import progress_bar
 
 # Features are normalised over a window, and models learn from short clips. So windows are about as short.
@@ -28,7 +28,7 @@ class Hearing:
     pauses: Pauses
 
 
-def listen(model: Model, recording: Clip) -> Hearing:
+def listen(model: CtcModel, recording: Clip) -> Hearing:
     """A recording that cannot be read, or that holds no speech, raises `AudioError`."""
     alphabet, rate = Alphabet(model.tokenizer), model.sample_rate
     windows = plan_windows(recording, rate, _WINDOW_SECONDS, _CONTEXT_SECONDS)
@@ -37,7 +37,7 @@ def listen(model: Model, recording: Clip) -> Hearing:
     pauses = Pauses(above_noise(frame_levels(stream_audio(recording, SAMPLE_RATE))))
 
     def to_costs(encoded: Encoded) -> list[Costs]:
-        clips = zip(model.ctc_log_probs(encoded.frames).cpu().numpy(), encoded.lengths.tolist(), strict=True)
+        clips = zip(model.log_probs(encoded.frames).cpu().numpy(), encoded.lengths.tolist(), strict=True)
         return [alphabet.costs(log_probs[:length]) for log_probs, length in clips]
 
     jobs = (Job(0, samples) for samples in read_windows(recording, rate, windows))

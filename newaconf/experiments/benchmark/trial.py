@@ -12,7 +12,6 @@ from newaconf.errors import UserError, first_line
 from newaconf.experiments.benchmark.system import System
 from newaconf.experiments.benchmark.view import View, compact_json_lines
 from newaconf.files import file_sha256
-from newaconf.model.whisper import Whisper
 
 logger = logging.getLogger(__name__)
 
@@ -79,10 +78,9 @@ def _run(system: System, view: View, device: str | None, batch_size: int) -> Run
         for sample, transcript in zip(view.samples, transcripts, strict=True)
     )
     model = recognizer.model
-    default_head = "whisper" if isinstance(model, Whisper) else model.config.default_head
     resolved = {
         "weights_sha256": model.fingerprint(),
-        "head": search.head if search else system.head or default_head,
+        "head": search.head if search else system.head or model.default_head,
         "lm_sha256": _lm_hash(system),
         "search": asdict(search.settings) if search else None,
     }

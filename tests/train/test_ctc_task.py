@@ -6,7 +6,7 @@ import pytest
 from newaconf.decode import cuda_graph
 from newaconf.model.config import TransducerConfig
 from newaconf.recognizer import Recognizer
-from newaconf.train.conformer_learner import ConformerLearner
+from newaconf.train.ctc_task import CtcTask
 from tests.helpers import DEVICES, RATE, bursts, noise, tiny_model
 from tests.train.steps import UNMASKED, make_step, make_stepper
 
@@ -15,29 +15,29 @@ from tests.train.steps import UNMASKED, make_step, make_stepper
     ("pieces", "frames", "fits"), [([1, 1], 2, False), ([1, 1], 3, True), ([1, 2], 2, True)]
 )
 def test_a_clip_is_unfit_exactly_where_its_ctc_loss_is_infinite(pieces, frames, fits):
-    learner = ConformerLearner(tiny_model(), UNMASKED)
-    samples = next(size for size in range(160, RATE, 160) if learner.model.frame_count(size) == frames)
-    reason = learner.why_unfit(samples, np.array(pieces))
+    task = CtcTask(tiny_model(), UNMASKED)
+    samples = next(size for size in range(160, RATE, 160) if task.model.frame_count(size) == frames)
+    reason = task.why_unfit(samples, np.array(pieces))
     assert reason == (None if fits else "too short for its text, which needs 3 frames and has 2")
     (batch,) = make_step([(noise(samples), pieces), (noise(4000), [2])]).batches
-    assert learner(batch).isfinite() == fits
+    assert task(batch)["ctc"].isfinite() == fits
 
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_decoding_between_steps_keeps_nothing_of_older_weights_or_shorter_batches(monkeypatch, device):
-    def decode(learner, seconds):
-        clips, asr = [bursts(int(each * RATE)) for each in seconds], Recognizer(learner.model, device)
+    def decode(task, seconds):
+        clips, asr = [bursts(int(each * RATE)) for each in seconds], Recognizer(task.model, device)
         search = asr.beam_search(head="ctc", beam=4) if device == "cuda" else None  # It replays a graph.
-        return learner.transcribe(clips), [each.text for each in asr.transcribe(clips, RATE, search=search)]
+        return task.transcribe(clips), [each.text for each in asr.transcribe(clips, RATE, search=search)]
 
     model = tiny_model(transducer=TransducerConfig(16, 1, 16)).to(device)
-    stepper, untrained = make_stepper(model), ConformerLearner(copy.deepcopy(model), UNMASKED)
-    decode(stepper.learner, [0.5])
+    stepper, untrained = make_stepper(model), CtcTask(copy.deepcopy(model), UNMASKED)
+    decode(stepper.task, [0.5])
     stepper.step(make_step([(noise(6000), [2, 3])]), 3e-3)
-    found = decode(stepper.learner, [2, 1.5, 1])
+    found = decode(stepper.task, [2, 1.5, 1])
 
     fresh = tiny_model(transducer=TransducerConfig(16, 1, 16))
     fresh.load_state_dict(model.state_dict())
     monkeypatch.setattr(cuda_graph, "_cannot_capture", {model.device})
-    assert found == decode(ConformerLearner(fresh.to(device), UNMASKED), [2, 1.5, 1])
+    assert found == decode(CtcTask(fresh.to(device), UNMASKED), [2, 1.5, 1])
     assert found != decode(untrained, [2, 1.5, 1])

@@ -6,7 +6,7 @@ import soundfile
 import newaconf
 from newaconf.model.folder import load_model
 from newaconf.train.config import TrainConfig
-from newaconf.train.whisper_learner import WhisperLearner
+from newaconf.train.whisper_task import WhisperTask
 from tests.helpers import RATE, bursts, noise, read_jsonl, snapshot, tone_corpus, write_jsonl
 from tests.train.steps import make_step
 from tests.whispers import tiny_whisper
@@ -41,7 +41,7 @@ def test_it_learns_from_a_manifest_and_is_scored_like_any_model(fine_tune, cli, 
     )
     assert scores["wer"] == pytest.approx(min(row["dev_wer"] for row in metrics), abs=1e-4)
     assert scores["cer"] < 40 < metrics[0]["dev_cer"]
-    assert newaconf.load("exp/model").model.window_seconds == 1
+    assert newaconf.load("exp/model").model.max_seconds == 1
 
 
 def test_the_papers_settings_are_the_default_and_a_stopped_run_ends_as_an_unbroken_one(fine_tune, work):
@@ -73,15 +73,15 @@ def test_a_label_over_the_limit_and_a_clip_over_the_window_are_listed(fine_tune,
 
 def test_448_tokens_are_learnt_and_written_and_449_are_refused(tmp_path):
     model = load_model(tiny_whisper(tmp_path, max_label_length=448))
-    learner = WhisperLearner(model, TrainConfig())
-    longest, too_long = (learner.targets("a" * letters) for letters in (443, 444))
-    assert learner.why_unfit(RATE, too_long) == "its transcript takes 449 tokens, and Whisper's limit is 448"
-    assert learner.why_unfit(RATE, longest) is None
-    assert learner(make_step([(noise(RATE), longest.tolist())]).batches[0]).isfinite()
+    task = WhisperTask(model, TrainConfig())
+    longest, too_long = (task.targets("a" * letters) for letters in (443, 444))
+    assert task.why_unfit(RATE, too_long) == "its transcript takes 449 tokens, and Whisper's limit is 448"
+    assert task.why_unfit(RATE, longest) is None
+    assert task(make_step([(noise(RATE), longest.tolist())]).batches[0])["cross_entropy"].isfinite()
 
     others = set(range(model.network.config.vocab_size)) - {longest[4]}
     model.network.generation_config.suppress_tokens = list(others)
-    assert learner.transcribe([bursts(RATE)]) == {"whisper": ["a" * 444]}  # One stands for the end of text.
+    assert task.transcribe([bursts(RATE)]) == {"whisper": ["a" * 444]}  # One stands for the end of text.
 
 
 def test_its_encoder_can_be_frozen(fine_tune, work):

@@ -8,26 +8,23 @@ from newaconf.model.whisper import Whisper
 from newaconf.recognizer import Recognizer
 from newaconf.settings import require
 from newaconf.train.config import TrainConfig
-from newaconf.train.learner import Batch, Encoder, Learner, Targets
+from newaconf.train.task import Batch, Targets, Task
 
 
-class WhisperLearner(Learner):
+class WhisperTask(Task):
     model: Whisper
 
     def __init__(self, model: Whisper, config: TrainConfig) -> None:
         require(config.head is None, "A Whisper has no CTC or RNN-T head. Leave --head out.")
         if config.whisper_seconds:
             model.shorten_window(config.whisper_seconds)
-        encoder = model.network.get_encoder()
-        layers = list(encoder.layers)
-        parts = Encoder([encoder.conv1, encoder.conv2], layers, model.network.config.d_model)
-        super().__init__(model, parts, config)
+        super().__init__(model, config)
         if config.freeze.encoder and not config.freeze.except_top_layers:
-            encoder.layer_norm.requires_grad_(False)
+            model.network.get_encoder().layer_norm.requires_grad_(False)
 
-    def forward(self, batch: Batch) -> Tensor:
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
         targets, target_lengths = (each.to(self.model.device, non_blocking=True) for each in batch[2:])
-        return self.model.loss(batch.audio, batch.lengths, targets, target_lengths)
+        return {"cross_entropy": self.model.loss(batch.audio, batch.lengths, targets, target_lengths)}
 
     def targets(self, text: str) -> Targets:
         return np.array(self.model.labels(text) if text else [], np.int32)
@@ -38,7 +35,7 @@ class WhisperLearner(Learner):
         return self.why_inaudible(samples)
 
     def why_inaudible(self, samples: int) -> str | None:
-        seconds, window = samples / self.model.sample_rate, self.model.window_seconds
+        seconds, window = samples / self.model.sample_rate, self.model.max_seconds
         return f"it lasts {seconds:.2f} s, and Whisper's window is {window}" if seconds > window else None
 
     def transcribe(self, clips: list[Samples]) -> dict[str, list[str]]:

@@ -1,7 +1,6 @@
 """What the training loop asks of a model, whatever its kind."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,8 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from newaconf.audio.read import Samples
-from newaconf.model.network import Model
-from newaconf.model.whisper import Whisper
+from newaconf.model.base import AcousticModel
 from newaconf.train.config import TrainConfig
 
 Targets = NDArray[np.int32]
@@ -25,34 +23,26 @@ class Batch(NamedTuple):
     target_lengths: Tensor  # [batch]
 
 
-class Encoder(NamedTuple):
-    """An encoder's parts, for freezing and for rates that differ by depth. `stem` feeds the first layer."""
-
-    stem: Sequence[nn.Module]
-    layers: Sequence[nn.Module]
-    width: int
-
-
-class Learner(nn.Module, ABC):
+class Task(nn.Module, ABC):
     """A model with its loss. The parts that the settings freeze learn nothing, not even statistics."""
 
-    def __init__(self, model: Model | Whisper, encoder: Encoder, config: TrainConfig) -> None:
+    def __init__(self, model: AcousticModel, config: TrainConfig) -> None:
         super().__init__()
-        self.model, self.encoder, self.config = model, encoder, config
+        self.model, self.config = model, config
         model.set_dropout(config.dropout)
-        self._frozen = config.freeze.parts(encoder.stem, encoder.layers)
+        self._frozen = config.freeze.parts(model.parts.stem, model.parts.layers)
         for part in self._frozen:
             part.requires_grad_(False)
 
-    def train(self, mode: bool = True) -> "Learner":
+    def train(self, mode: bool = True) -> "Task":
         super().train(mode)
         for part in self._frozen:
             part.eval()
         return self
 
     @abstractmethod
-    def forward(self, batch: Batch) -> Tensor:
-        """The loss summed over the clips, so that batches of any size add up to a step."""
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        """The weighted terms of the loss, each summed over the clips, so that batches add up to a step."""
 
     @abstractmethod
     def targets(self, text: str) -> Targets:

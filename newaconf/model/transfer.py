@@ -1,31 +1,16 @@
-"""Giving a trained model another tokenizer, or other heads."""
+"""Giving a trained head another tokenizer."""
 
 from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from newaconf.model.config import ModelConfig
-from newaconf.model.network import Model
 from newaconf.text.tokenizer import WORD_START, Tokenizer
 
-# The tensors that have a row for each piece, and the blank last.
-_BY_PIECE = ("ctc_head.", "transducer.output.", "transducer.embedding.")
 
-
-def transfer(model: Model, config: ModelConfig, tokenizer: Tokenizer) -> Model:
-    """`model` with the heads of `config` and the pieces of `tokenizer`.
-
-    Rows move by piece, never by index. A head that `model` lacks starts from random weights.
-    """
-    mixture = _mixture(model.tokenizer.pieces, tokenizer.pieces)
-    old, new = model.state_dict(), Model(config, tokenizer)
-    for name, tensor in new.state_dict().items():
-        if name in old and name.startswith(_BY_PIECE):
-            tensor.copy_(torch.stack([old[name][rows].mean(0) for rows in mixture]))
-        elif name in old:
-            tensor.copy_(old[name])
-    return new
+def move_rows(tensor: Tensor, old: Tokenizer, new: Tokenizer) -> Tensor:
+    """From a row for each `old` piece and the blank, to one for each `new` piece and the blank."""
+    return torch.stack([tensor[rows].mean(0) for rows in _mixture(old.pieces, new.pieces)])
 
 
 def _mixture(old: Sequence[str], new: Sequence[str]) -> list[Tensor]:

@@ -1,7 +1,7 @@
-"""Training a Conformer: CTC, RNN-T, or both."""
+"""Training any `CtcModel`: CTC, RNN-T, or both."""
 
 import math
-from dataclasses import replace
+from functools import partial
 from typing import cast
 
 import numpy as np
@@ -10,53 +10,48 @@ from torch.nn import functional
 
 from newaconf.audio.read import Samples
 from newaconf.decode.greedy import decode_greedily
+from newaconf.model.base import CtcModel
 from newaconf.model.config import Head
-from newaconf.model.conformer import Encoded
-from newaconf.model.network import Model
+from newaconf.model.padding import Encoded
 from newaconf.model.spec_augment import spec_augment
 from newaconf.recognizer import Recognizer
-from newaconf.train.config import TrainConfig
-from newaconf.train.learner import Batch, Encoder, Learner, Targets
+from newaconf.train.task import Batch, Targets, Task
 from newaconf.train.transducer_loss import FEWEST_FRAMES, transducer_loss
 
 
-class ConformerLearner(Learner):
-    model: Model
+class CtcTask(Task):
+    model: CtcModel
 
-    def __init__(self, model: Model, config: TrainConfig) -> None:
-        encoder = model.encoder
-        stem = [encoder.subsampler, encoder.dropout]
-        super().__init__(model, Encoder(stem, list(encoder.layers), model.config.encoder.width), config)
-
-    def forward(self, batch: Batch) -> Tensor:
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
         model, config = self.model, self.config
         audio, lengths, targets = (tensor.to(model.device, non_blocking=True) for tensor in batch[:3])
-        features, lengths = model.frontend(audio, lengths)
         frame_counts, target_lengths = model.frame_count(batch.lengths), batch.target_lengths
-        encoded = model.encoder(spec_augment(features, lengths, config.spec_augment), lengths)
+        encoded = model.encode(audio, lengths, partial(spec_augment, config=config.spec_augment))
 
         def ctc(frames: Tensor) -> Tensor:
-            log_probs = model.ctc_log_probs(frames).transpose(0, 1)
+            log_probs = model.log_probs(frames).transpose(0, 1)
             return functional.ctc_loss(log_probs, targets, frame_counts, target_lengths, model.blank, "sum")
 
-        losses = []
-        if model.ctc_head:
-            final, weight = ctc(encoded.frames), config.intermediate_ctc_weight
+        losses, ctc_share = {}, config.ctc_weight if model.transducer else 1
+        if "ctc" not in model.heads:
+            ctc_share = 0
+        else:
             # Under frozen layers, the intermediate loss would only pull the head towards the wrong frames.
-            guides = weight and encoded.halfway.requires_grad
-            losses.append(final.lerp(ctc(encoded.halfway), weight) if guides else final)
+            halfway_share = config.intermediate_ctc_weight if encoded.halfway.requires_grad else 0
+            losses["ctc"] = ctc_share * (1 - halfway_share) * ctc(encoded.frames)
+            if halfway_share:
+                losses["intermediate_ctc"] = ctc_share * halfway_share * ctc(encoded.halfway)
         if model.transducer:
-            losses.append(
-                transducer_loss(model.transducer, encoded.frames, frame_counts, targets, target_lengths)
-            )
-        return losses[0] if len(losses) == 1 else losses[1].lerp(losses[0], config.ctc_weight)
+            rnnt = transducer_loss(model.transducer, encoded.frames, frame_counts, targets, target_lengths)
+            losses["rnnt"] = (1 - ctc_share) * rnnt
+        return losses
 
     def targets(self, text: str) -> Targets:
         return np.array(self.model.tokenizer.encode(text), np.int32)
 
     def why_unfit(self, samples: int, targets: Targets) -> str | None:
         model = self.model
-        if model.transducer and not model.ctc_head:
+        if model.transducer and "ctc" not in model.heads:
             needed = math.ceil(len(targets) / model.transducer.config.max_symbols)
         else:  # CTC needs a frame for each piece, and one more for a blank between a piece and its repeat.
             needed = len(targets) + int(np.count_nonzero(targets[1:] == targets[:-1]))
@@ -67,7 +62,7 @@ class ConformerLearner(Learner):
         return None
 
     def transcribe(self, clips: list[Samples]) -> dict[str, list[str]]:
-        recognizer, heads = Recognizer(self.model, self.model.device), self.model.config.heads
+        recognizer, heads = Recognizer(self.model, self.model.device), self.model.heads
 
         def decode(encoded: Encoded) -> list[list[str]]:
             by_head = [decode_greedily(self.model, head, encoded) for head in heads]
@@ -80,4 +75,4 @@ class ConformerLearner(Learner):
         }
 
     def prefer(self, head: str) -> None:
-        self.model.config = replace(self.model.config, default_head=cast(Head, head))
+        self.model.prefer(cast(Head, head))
