@@ -29,7 +29,7 @@ from newaconf.model.padding import pad
 from newaconf.port.source import open_model
 from newaconf.text.tokenizer import Tokenizer
 from newaconf.train.config import load_config
-from newaconf.train.feeder import Step
+from newaconf.train.dataset import Step
 from newaconf.train.processes import Processes
 from newaconf.train.start import starting_task
 from newaconf.train.stepper import Stepper
@@ -58,7 +58,7 @@ def time_steps(folder: Path, device: torch.device, optimiser: str) -> float:
     assert task.model.parameter_count() == 30_538_625
     stepper, ends = Stepper(task, Processes(device)), []
     for batch in starmap(Batch, torch.load(folder / "batches.pt")):
-        assert stepper.step(Step([batch], len(batch.audio)), 1e-5).isfinite()
+        assert stepper.step(Step([batch], len(batch.inputs)), 1e-5).isfinite()
         ends.append(time.perf_counter())
     return ends[-1] - ends[0]
 

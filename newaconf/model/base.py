@@ -195,6 +195,10 @@ class CtcModel(AcousticModel):
         """Whether `encode` can be done in two halves, of which the first has the lowest `layers`."""
         return layers == len(self.parts.layers)
 
+    def lower_fingerprint(self, layers: int) -> str:
+        """It changes whenever what `encode_lower` gives would."""
+        return self.fingerprint()
+
     def encode_lower(self, audio: Tensor, lengths: Tensor, layers: int) -> tuple[Tensor, Tensor]:
         """The first half: hidden states [batch, frames, width] and their lengths [batch]."""
         return self.encode(audio, lengths)[:2]

@@ -50,7 +50,7 @@ class LogMel(nn.Module):
             power = (spectrum.real.square() + spectrum.imag.square()).transpose(1, 2)
             log_mels = torch.log(power @ self.filters.T + _LOG_GUARD)
             frames = self.frame_count(lengths)
-            return _standardise(log_mels, frames), frames
+            return standardise(log_mels, frames), frames
 
     def _extend_edges(self, audio: Tensor, lengths: Tensor) -> Tensor:
         """Add half an FFT before each clip and after its own end: [batch, samples + fft_size]."""
@@ -65,7 +65,9 @@ class LogMel(nn.Module):
         return extended
 
 
-def _standardise(features: Tensor, lengths: Tensor) -> Tensor:
+def standardise(
+    features: Tensor, lengths: Tensor, variance_guard: float = 0, deviation_guard: float = _DEVIATION_GUARD
+) -> Tensor:
     """Zero mean and unit deviation for each mel of each clip, and zeros in the padding."""
     padding = padding_mask(lengths, features.shape[1])[..., None]
     count = lengths[:, None, None]
@@ -73,8 +75,8 @@ def _standardise(features: Tensor, lengths: Tensor) -> Tensor:
     # its rounding error up into a signal that depends on the batch.
     features = (features - features[:, :1]).masked_fill(padding, 0)
     centred = (features - features.sum(1, keepdim=True) / count.clamp(min=1)).masked_fill(padding, 0)
-    deviation = (centred.square().sum(1, keepdim=True) / (count - 1).clamp(min=1)).sqrt()
-    return centred / (deviation + _DEVIATION_GUARD)
+    deviation = (centred.square().sum(1, keepdim=True) / (count - 1).clamp(min=1) + variance_guard).sqrt()
+    return centred / (deviation + deviation_guard)
 
 
 def mel_filters(config: FrontendConfig) -> Tensor:

@@ -19,7 +19,7 @@ from newaconf.model.padding import Encoded
 from newaconf.model.storage import read_stored, stored_files
 from newaconf.model.transducer import Transducer
 from newaconf.model.transfer import move_rows
-from newaconf.model.weights import fill, outline
+from newaconf.model.weights import fill, hash_weights, outline
 from newaconf.text.normalise import TextConfig
 from newaconf.text.tokenizer import Tokenizer
 
@@ -110,6 +110,10 @@ class Model(CtcModel):
 
     def can_split(self, layers: int) -> bool:
         return layers > 0
+
+    def lower_fingerprint(self, layers: int) -> str:
+        lower = nn.ModuleList([self.frontend, self.encoder.subsampler, *self.parts.layers[:layers]])
+        return hash_weights(lower.state_dict(), repr((self.config.frontend, self.config.encoder)).encode())
 
     def encode_lower(self, audio: Tensor, lengths: Tensor, layers: int) -> tuple[Tensor, Tensor]:
         return self.encoder.run_layers(*self.encoder.subsample(*self.frontend(audio, lengths)), 0, layers)[:2]

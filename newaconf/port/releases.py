@@ -32,6 +32,10 @@ RELEASES = {
             kriti.HEAD_FILE: "5874b6fc6b4f1172dffa249a42f5054ffe196cff9b97854fe180eafc4134e9bb",
         },
     ),
+    "facebook/w2v-bert-2.0": Release(
+        "da985ba0987f70aaeb84a80f2851cfac8c697a7b",
+        {CONFIG_FILE: None, WEIGHTS_FILE: "eb890c9660ed6e3414b6812e27257b8ce5454365d5490d3ad581ea60b93be043"},
+    ),
     "nvidia/parakeet-ctc-0.6b": Release(
         "ad09ba1cc62743fbc9814de5d2016fca9096485a",
         dict.fromkeys(parakeet.FILES)

@@ -1,10 +1,10 @@
 """The settings of a training run: defaults, then a preset or YAML file, then `--set`."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 from newaconf import settings
 from newaconf.audio.augment import AugmentationConfig
@@ -20,9 +20,10 @@ from newaconf.text.tokenizer import TokenizerType
 Part = TypeVar("Part")
 
 _PRESET_FOLDER = Path(__file__).parent / "presets"
-_LAID_OVER = {"cpu-hour": "scratch"}
+_LAID_OVER = {"cpu-hour": "scratch", "frozen-then-tuned": "frozen"}
 _SHAPE_SECTIONS = ("frontend", "encoder")
 _MAX_EPOCHS = 10_000
+_MAX_COPIES = 100
 _MAX_KEY_PARTS = 10
 
 
@@ -81,6 +82,35 @@ class FreezeConfig:
         return [*(() if self.except_subsampler else stem), *layers[: len(layers) - self.except_top_layers]]
 
 
+@dataclass(frozen=True)
+class CacheConfig:
+    """If `enabled`, the frozen layers encode each clip once, and training reads their output from disk.
+
+    Of a clip's `copies`, all but the first are augmented. Unset, a smaller corpus gets more of them.
+    """
+
+    enabled: bool = False
+    copies: int | None = None
+
+    def __post_init__(self) -> None:
+        require_at_least(1, self, "copies")
+        require_at_most(_MAX_COPIES, self, "copies")
+
+
+@dataclass(frozen=True)
+class UnfreezeConfig:
+    """A second stage of `epochs`, in which the encoder's `top_layers` learn too, with AdamW."""
+
+    epochs: int = 0
+    top_layers: int = 8
+    learning_rate: float = 5e-5
+
+    def __post_init__(self) -> None:
+        require_at_least(0, self, "epochs", "learning_rate")
+        require_at_least(1, self, "top_layers")
+        require_at_most(_MAX_EPOCHS, self, "epochs")
+
+
 # A run's stored settings lack any that came later. So a new one defaults to off here, and a preset sets it.
 @dataclass(frozen=True)
 class TrainConfig:
@@ -109,6 +139,8 @@ class TrainConfig:
     best_by: Literal["cer", "wer"] = "cer"
     seed: int = 0
     freeze: FreezeConfig = FreezeConfig()
+    cache: CacheConfig = CacheConfig()
+    unfreeze: UnfreezeConfig = UnfreezeConfig()
     augmentation: AugmentationConfig = AugmentationConfig()
     optimiser: OptimiserConfig = OptimiserConfig()
     spec_augment: SpecAugmentConfig = SpecAugmentConfig()
@@ -130,6 +162,28 @@ class TrainConfig:
         )
         for name in ("dropout", "intermediate_ctc_weight"):
             require(0 <= getattr(self, name) < 1, f"'{name}' must be from 0 to under 1.")
+        require(
+            self.freeze.encoder or not self.unfreeze.epochs,
+            "Nothing is frozen, so nothing can be unfrozen. Set 'unfreeze.epochs' to 0.",
+        )
+        require(
+            not (self.cache.enabled and self.augmentation.static),
+            "The cache makes its own fixed copies. Set 'cache.copies' in place of 'augmentation.static'.",
+        )
+
+    def stages(self, layers: int) -> list[Self]:
+        """The settings of each stage of a run, for an encoder of so many layers."""
+        if not self.unfreeze.epochs:
+            return [self]
+        top_layers = max(min(self.unfreeze.top_layers, layers), self.freeze.except_top_layers)
+        unfrozen = replace(
+            self,
+            epochs=self.unfreeze.epochs,
+            freeze=replace(self.freeze, except_top_layers=top_layers),
+            cache=CacheConfig(),
+            optimiser=OptimiserConfig(learning_rate=self.unfreeze.learning_rate),
+        )
+        return [self, unfrozen]
 
 
 def load_config(
@@ -147,7 +201,7 @@ def load_config(
     presets = {path.stem: path for path in _PRESET_FOLDER.glob("*.yaml")}
     default = "whisper" if whisper else default if fine_tuning else "scratch"
     preset = name if name in presets else default
-    layers = (_read(presets[each]) for each in (_LAID_OVER.get(name), preset) if each)
+    layers = (_read(presets[each]) for each in (_LAID_OVER.get(preset or name), preset) if each)
     config = settings.build(TrainConfig, reduce(settings.merge, layers, {}), preset)
 
     changes: dict[str, Any] = {}

@@ -5,14 +5,14 @@ from functools import partial
 from typing import cast
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.nn import functional
 
-from newaconf.audio.read import Samples
 from newaconf.decode.greedy import decode_greedily
-from newaconf.model.base import CtcModel
+from newaconf.model.base import CtcModel, Mask
 from newaconf.model.config import Head
-from newaconf.model.padding import Encoded
+from newaconf.model.padding import Encoded, pad
 from newaconf.model.spec_augment import spec_augment
 from newaconf.recognizer import Recognizer
 from newaconf.train.task import Batch, Targets, Task
@@ -22,11 +22,22 @@ from newaconf.train.transducer_loss import FEWEST_FRAMES, transducer_loss
 class CtcTask(Task):
     model: CtcModel
 
+    @property
+    def cached_layers(self) -> int | None:
+        freeze = self.config.freeze
+        layers = len(self.model.parts.layers) - freeze.except_top_layers
+        wanted = self.config.cache.enabled and freeze.encoder and not freeze.except_subsampler
+        return layers if wanted and self.model.can_split(layers) else None
+
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         model, config = self.model, self.config
-        audio, lengths, targets = (tensor.to(model.device, non_blocking=True) for tensor in batch[:3])
-        frame_counts, target_lengths = model.frame_count(batch.lengths), batch.target_lengths
-        encoded = model.encode(audio, lengths, partial(spec_augment, config=config.spec_augment))
+        inputs, lengths, targets = (tensor.to(model.device, non_blocking=True) for tensor in batch[:3])
+        mask, target_lengths = partial(spec_augment, config=config.spec_augment), batch.target_lengths
+        if batch.cached:
+            encoded = self._encode_cached(inputs, lengths, mask)
+            frame_counts = encoded.lengths.cpu()
+        else:
+            encoded, frame_counts = model.encode(inputs, lengths, mask), model.frame_count(batch.lengths)
 
         def ctc(frames: Tensor) -> Tensor:
             log_probs = model.log_probs(frames).transpose(0, 1)
@@ -61,18 +72,25 @@ class CtcTask(Task):
             return f"too short for its text, which needs {needed} frames and has {model.frame_count(samples)}"
         return None
 
-    def transcribe(self, clips: list[Samples]) -> dict[str, list[str]]:
+    def transcribe(self, inputs: list[Tensor], *, cached: bool = False) -> dict[str, list[str]]:
         recognizer, heads = Recognizer(self.model, self.model.device), self.model.heads
 
         def decode(encoded: Encoded) -> list[list[str]]:
             by_head = [decode_greedily(self.model, head, encoded) for head in heads]
             return [[transcript.text for transcript in clip] for clip in zip(*by_head, strict=True)]
 
-        heard = recognizer.map_encoded(clips, decode, recognizer.sample_rate)
+        if cached:
+            with torch.no_grad():
+                heard = [decode(self._encode_cached(*pad([each], self.model.device)))[0] for each in inputs]
+        else:
+            heard = recognizer.map_encoded(inputs, decode, recognizer.sample_rate)
         return {
             head: [texts[index] if isinstance(texts, list) else "" for texts in heard]
             for index, head in enumerate(heads)
         }
+
+    def _encode_cached(self, states: Tensor, lengths: Tensor, mask: Mask | None = None) -> Encoded:
+        return self.model.encode_upper(states.float(), lengths, cast(int, self.cached_layers), mask)
 
     def prefer(self, head: str) -> None:
         self.model.prefer(cast(Head, head))

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from newaconf.model.conformer import ConformerLayer
 from newaconf.train.muon import Muon
 from newaconf.train.task import Task
 
@@ -28,7 +29,9 @@ class Optimisers:
         def kind(weight: Tensor) -> Hashable:
             return self._shares[weight], weight in self._in_encoder
 
-        linear = (each for layer in layers for each in layer.modules() if isinstance(each, nn.Linear))
+        # Conformer layers may also stand above the encoder, in a head.
+        stack = [*layers, *(each for each in task.modules() if isinstance(each, ConformerLayer))]
+        linear = (each for layer in stack for each in layer.modules() if isinstance(each, nn.Linear))
         matrices = dict.fromkeys(each.weight for each in linear if config.name == "muon")
         rest = _groups((weight for weight in task.parameters() if weight not in matrices), kind)
         betas = (float(config.beta1), float(config.beta2))

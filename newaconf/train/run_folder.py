@@ -54,10 +54,12 @@ class Progress:
     seconds: float = 0.0
     losses: list[float | None] = field(default_factory=list)
     epochs: list[dict[str, Any]] = field(default_factory=list)
+    start: dict[str, Any] | None = None  # The scores before the first step, as epoch 0.
 
     def best(self, rate: str) -> dict[str, Any] | None:
         """The metrics of the epoch with the lowest dev `rate`. Of equals, the one that trained longest."""
-        return min(reversed(self.epochs), key=lambda metrics: metrics[f"dev_{rate}"], default=None)
+        scored = [*([self.start] if self.start else ()), *self.epochs]
+        return min(reversed(scored), key=lambda metrics: metrics[f"dev_{rate}"], default=None)
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,7 @@ class RunFolder:
         self.path = path
         self.model = path / "model"
         self.best = path / "checkpoints" / "best"
+        self.best_changes = path / "checkpoints" / "best.safetensors"
         self.last = path / "checkpoints" / "last.pt"
         self.metrics = path / "metrics.jsonl"
         self.curves = path / "curves.png"
@@ -192,7 +195,7 @@ class RunFolder:
 
     def _clear(self) -> None:
         """Remove an earlier run. Files that a run does not write are left alone."""
-        for path in (self._identity, self._summary, self.last, self.metrics, self.curves):
+        for path in (self._identity, self._summary, self.last, self.best_changes, self.metrics, self.curves):
             path.unlink(missing_ok=True)
         for name in (CONFIG_FILE, WEIGHTS_FILE, TOKENIZER_FILE, *(path.name for path in self.best.glob("*"))):
             (self.model / name).unlink(missing_ok=True)

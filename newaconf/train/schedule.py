@@ -9,7 +9,7 @@ from newaconf.data.batching import shuffled_batches
 from newaconf.train.config import TrainConfig
 
 # Left to choose, a run takes as many epochs as give this many steps, within these bounds.
-_TARGET_STEPS, _FEWEST_EPOCHS, _MOST_EPOCHS = 4000, 30, 100
+_TARGET_STEPS, _EPOCHS, _CACHED_EPOCHS = 4000, (30, 100), (10, 30)
 _WARMUP_SHARE = 0.1
 # Adam moves each weight about equally far, so a wider layer's output moves further at the same rate.
 _LEARNING_RATE_TIMES_WIDTH = 0.1
@@ -27,7 +27,8 @@ class Schedule:
     ) -> None:
         self._seconds, self._config, self._processes = seconds, config, processes
         wanted_epochs = math.ceil(_TARGET_STEPS / len(self.steps(0)))
-        self.epochs = config.epochs or min(max(wanted_epochs, _FEWEST_EPOCHS), _MOST_EPOCHS)
+        fewest, most = _CACHED_EPOCHS if config.cache.enabled else _EPOCHS
+        self.epochs = config.epochs or min(max(wanted_epochs, fewest), most)
         self.total_steps = sum(len(self.steps(epoch)) for epoch in range(self.epochs))
         warmup, peak = config.optimiser.warmup_steps, config.optimiser.learning_rate
         self.warmup_steps = round(_WARMUP_SHARE * self.total_steps) if warmup is None else warmup
@@ -55,7 +56,3 @@ class Schedule:
 
     def heads_only(self, step: int) -> bool:
         return step < self._config.optimiser.head_warmup * self.total_steps
-
-    def seed(self, step: int) -> int:
-        """The seed of a step's dropout and masks."""
-        return int(np.random.SeedSequence(self._config.seed, spawn_key=[step]).generate_state(1)[0])

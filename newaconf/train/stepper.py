@@ -9,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from newaconf.errors import UserError
 from newaconf.model.convolution import MaskedBatchNorm
-from newaconf.train.feeder import Step
+from newaconf.train.dataset import Step
 from newaconf.train.optimisers import Optimisers
 from newaconf.train.processes import Processes
 from newaconf.train.task import Task
@@ -80,14 +80,14 @@ class Stepper:
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "model": self.task.model.state_dict(),
+            "model": self.task.changing_state(),
             "optimisers": [optimiser.state_dict() for optimiser in self.optimisers.each],
             "scaler": self.scaler.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         try:
-            self.task.model.load_state_dict(state["model"])
+            self.task.restore(state["model"])
             for optimiser, saved in zip(self.optimisers.each, state["optimisers"], strict=True):
                 optimiser.load_state_dict(saved)
             if state["scaler"]:  # It is empty if the run began on a device that needs no scaling.

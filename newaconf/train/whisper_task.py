@@ -3,7 +3,6 @@
 import numpy as np
 from torch import Tensor
 
-from newaconf.audio.read import Samples
 from newaconf.model.whisper import Whisper
 from newaconf.recognizer import Recognizer
 from newaconf.settings import require
@@ -19,12 +18,15 @@ class WhisperTask(Task):
         if config.whisper_seconds:
             model.shorten_window(config.whisper_seconds)
         super().__init__(model, config)
+
+    def configure(self, config: TrainConfig) -> None:
+        super().configure(config)
         if config.freeze.encoder and not config.freeze.except_top_layers:
-            model.network.get_encoder().layer_norm.requires_grad_(False)
+            self.model.network.get_encoder().layer_norm.requires_grad_(False)
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        targets, target_lengths = (each.to(self.model.device, non_blocking=True) for each in batch[2:])
-        return {"cross_entropy": self.model.loss(batch.audio, batch.lengths, targets, target_lengths)}
+        targets, target_lengths = (each.to(self.model.device, non_blocking=True) for each in batch[2:4])
+        return {"cross_entropy": self.model.loss(batch.inputs, batch.lengths, targets, target_lengths)}
 
     def targets(self, text: str) -> Targets:
         return np.array(self.model.labels(text) if text else [], np.int32)
@@ -38,6 +40,6 @@ class WhisperTask(Task):
         seconds, window = samples / self.model.sample_rate, self.model.max_seconds
         return f"it lasts {seconds:.2f} s, and Whisper's window is {window}" if seconds > window else None
 
-    def transcribe(self, clips: list[Samples]) -> dict[str, list[str]]:
-        transcripts = Recognizer(self.model, self.model.device).transcribe(clips, self.model.sample_rate)
+    def transcribe(self, inputs: list[Tensor], *, cached: bool = False) -> dict[str, list[str]]:
+        transcripts = Recognizer(self.model, self.model.device).transcribe(inputs, self.model.sample_rate)
         return {"whisper": [transcript.text for transcript in transcripts]}

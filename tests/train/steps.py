@@ -6,7 +6,7 @@ from newaconf.model.padding import pad
 from newaconf.model.spec_augment import SpecAugmentConfig
 from newaconf.train.config import OptimiserConfig, TrainConfig
 from newaconf.train.ctc_task import CtcTask
-from newaconf.train.feeder import Step
+from newaconf.train.dataset import Step
 from newaconf.train.processes import Processes
 from newaconf.train.stepper import Stepper
 from newaconf.train.task import Batch

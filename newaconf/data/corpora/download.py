@@ -1,7 +1,6 @@
 """Fetching OpenSLR 43 into the user's cache, once."""
 
 import logging
-import os
 import tempfile
 import urllib.request
 import zipfile
@@ -13,7 +12,7 @@ from typing import IO
 from filelock import FileLock
 
 from newaconf.errors import UserError
-from newaconf.files import refuse_bomb, write_atomically
+from newaconf.files import cache_folder, refuse_bomb, write_atomically
 from newaconf.progress import track
 
 logger = logging.getLogger(__name__)
@@ -26,7 +25,7 @@ _TIMEOUT_SECONDS = 60
 
 def fetch_openslr43() -> Path:
     """The folder that holds the unpacked corpus."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "newaconf"
+    cache = cache_folder()
     folder = cache / "openslr43"
     marker = folder / ".complete"
     if marker.exists():

@@ -1,0 +1,88 @@
+"""What a run learns from in each epoch, and the steps that are made of it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from newaconf.audio.augment import Augmenter
+from newaconf.audio.noise import Noise
+from newaconf.model.padding import pad
+from newaconf.read_ahead import read_ahead
+from newaconf.train.examples import Corpus
+from newaconf.train.processes import Processes
+from newaconf.train.task import Batch, Targets, Task
+
+_HOST = torch.device("cpu")
+# On a CPU the step itself has a use for every core.
+_THREADS_FOR_A_GPU = 4
+
+
+class Step(NamedTuple):
+    """This process's part of a step. `clips` counts those of all processes."""
+
+    batches: Sequence[Batch]
+    clips: int
+
+
+class Dataset(ABC):
+    """Numbered items, which follow from the seed and the epoch alone, so that a run can resume."""
+
+    cached = False
+
+    @abstractmethod
+    def seconds(self, epoch: int) -> list[float]:
+        """The length of each item, which batches are planned on."""
+
+    @abstractmethod
+    def item(self, number: int, epoch: int) -> tuple[Tensor, Targets]: ...
+
+    @abstractmethod
+    def dev_input(self, number: int) -> Tensor:
+        """That of one of the corpus's dev clips."""
+
+    def steps(self, planned: Sequence[list[list[int]]], epoch: int, processes: Processes) -> Iterator[Step]:
+        """The steps that `Schedule.steps` planned, each made ready while the one before it runs."""
+        threads = _THREADS_FOR_A_GPU if processes.device.type == "cuda" else 1
+        return read_ahead(partial(self._step, epoch, processes), planned, threads)
+
+    def _step(self, epoch: int, processes: Processes, batches: list[list[int]]) -> Step:
+        pinned = processes.device.type == "cuda"
+        parts = ([self.item(number, epoch) for number in processes.my_part(each)] for each in batches)
+        mine = [collate(items, cached=self.cached, pinned=pinned) for items in parts]
+        return Step(mine, sum(map(len, batches)))
+
+
+def collate(items: Sequence[tuple[Tensor, Targets]], *, cached: bool, pinned: bool = False) -> Batch:
+    inputs, targets = zip(*items, strict=True)
+    tensors = (*pad(inputs, _HOST), *pad([torch.from_numpy(each).long() for each in targets], _HOST))
+    padded, lengths, pieces, counts = (each.pin_memory() if pinned else each for each in tensors)
+    return Batch(padded, lengths, pieces, counts, cached)
+
+
+class AudioDataset(Dataset):
+    """Samples [time], augmented afresh in each epoch."""
+
+    def __init__(self, corpus: Corpus, noise: Noise, task: Task) -> None:
+        self._corpus, self._task = corpus, task
+        seconds, config = [example.seconds for example in corpus.train], task.config
+        self._augmenter = Augmenter(
+            config.augmentation, seconds, config.seed, noise, corpus.audio.sample_rate
+        )
+
+    def seconds(self, epoch: int) -> list[float]:
+        return self._augmenter.seconds(epoch)
+
+    def item(self, number: int, epoch: int) -> tuple[Tensor, Targets]:
+        example = self._corpus.train[self._augmenter.clip_of(number)]
+        samples = self._corpus.audio.read(example.clip)
+        changed = self._augmenter.apply(samples, number, epoch)
+        # A change of tempo may leave too few frames for the text, or pass Whisper's window.
+        fits = not self._task.why_unfit(len(changed), example.targets)
+        return torch.from_numpy(changed if fits else samples), example.targets
+
+    def dev_input(self, number: int) -> Tensor:
+        return torch.from_numpy(self._corpus.audio.read(self._corpus.dev[number].clip))
