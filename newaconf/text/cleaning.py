@@ -7,14 +7,13 @@ from typing import Self
 import regex
 
 from newaconf.text.normalise import MAX_WORD_CHARACTERS, TextConfig, foreign_characters, normalise
-from newaconf.text.tokenizer import WORD_START
+from newaconf.text.tokenizer import TAG, WORD_START
 
 DANDA = "।"
 
 # Not the full stop, which in Devanagari marks an abbreviation.
 _SENTENCE = regex.compile(r"[^।॥?!]+[।॥?!]*")
 _DEVANAGARI = regex.compile(r"\p{Devanagari}")
-_TAG = regex.compile(r"<.+>")
 
 
 def split_sentences(paragraph: str) -> list[str]:
@@ -31,7 +30,7 @@ class Spelling:
 
     @classmethod
     def of_model(cls, config: TextConfig, pieces: Sequence[str]) -> Self:
-        written = [piece for piece in pieces if not _TAG.fullmatch(piece)]
+        written = [piece for piece in pieces if not TAG.fullmatch(piece)]
         letters = [character for character in "".join(written) if character.isalpha()]
         if 2 * len(_DEVANAGARI.findall("".join(letters))) >= len(letters):
             return cls(config)

@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 
 WORD_START = "▁"
 UNKNOWN = "<unk>"
+TAG = re.compile(r"<.+>|\[.+\]")  # A piece such as <unk> or [noise], whose letters are not spoken.
 DEFAULT_SIZE = 128
 MAX_SIZE = 100_000
 MAX_BYTES = 16 << 20
@@ -49,13 +50,32 @@ class Tokenizer:
         return cls(read_bytes(path, MAX_BYTES), path)
 
     @classmethod
-    def from_pieces(cls, pieces: Sequence[str], kind: TokenizerType = "unigram") -> Self:
-        """These pieces, with these ids. Unigram uses the fewest that it can; BPE merges in their order."""
+    def from_pieces(
+        cls,
+        pieces: Sequence[str],
+        kind: TokenizerType = "unigram",
+        *,
+        scores: Sequence[float] | None = None,
+        marks_first_word: bool = True,
+    ) -> Self:
+        """These pieces, with these ids. Unless they have `scores`, unigram uses the fewest that it can, and
+        BPE merges in their order. Without `marks_first_word`, a word start comes only between words.
+        """
         proto = ModelProto(trainer_spec=TrainerSpec(model_type=kind.upper()))
-        for index, piece in enumerate(pieces):
-            role = "UNKNOWN" if piece == UNKNOWN else "NORMAL"
-            proto.pieces.add(piece=piece, score=-index if kind == "bpe" else -1, type=role)
+        if not marks_first_word:
+            proto.normalizer_spec.add_dummy_prefix = False
+        scores = scores or [-index if kind == "bpe" else -1 for index in range(len(pieces))]
+        for piece, score in zip(pieces, scores, strict=True):
+            proto.pieces.add(piece=piece, score=score, type="UNKNOWN" if piece == UNKNOWN else "NORMAL")
         return cls(proto.SerializeToString(), "the list of pieces")
+
+    @property
+    def is_bpe(self) -> bool:
+        return ModelProto.FromString(self.serialised).trainer_spec.model_type == TrainerSpec.BPE
+
+    @property
+    def scores(self) -> list[float]:
+        return list(map(self._processor.get_score, range(len(self))))
 
     def __len__(self) -> int:
         return len(self.pieces)
@@ -74,6 +94,13 @@ class Tokenizer:
     def showing_unknown_as(self, text: str) -> Self:
         proto = ModelProto.FromString(self.serialised)
         proto.trainer_spec.unk_surface = text
+        return type(self)(proto.SerializeToString())
+
+    def respelt(self, pieces: Sequence[str]) -> Self:
+        """This tokenizer with other text for the same ids."""
+        proto = ModelProto.FromString(self.serialised)
+        for entry, piece in zip(proto.pieces, pieces, strict=True):
+            entry.piece = piece
         return type(self)(proto.SerializeToString())
 
     def covering(self, texts: Iterable[str]) -> Self:
