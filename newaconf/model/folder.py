@@ -5,6 +5,7 @@ from pathlib import Path
 from newaconf.errors import UserError
 from newaconf.files import read_json
 from newaconf.model.base import AcousticModel
+from newaconf.model.hub_ctc import HubCtc
 from newaconf.model.network import Model
 from newaconf.model.storage import CONFIG_FILE
 from newaconf.model.whisper import Whisper
@@ -13,6 +14,7 @@ from newaconf.model.whisper import Whisper
 FAMILIES: list[type[AcousticModel]] = [
     Whisper,
     Model,
+    HubCtc,
 ]
 
 
