@@ -4,9 +4,9 @@
 # Each is a function that works in its own `folder`, and ends by decoding. What it was made from is recorded
 # there, so that RESULTS.md never shows a row whose data or model has changed since.
 
-paper_experiments="zero-shot fine-tuned fused frozen augmented semi-supervised whisper whisper-augmented"
+paper_experiments="zero-shot fine-tuned fused frozen augmented semi-supervised whisper whisper-augmented w2v-bert"
 all_experiments="zero-shot fine-tuned fused frozen frozen-top frozen-rnnt augmented semi-supervised"
-all_experiments+=" whisper whisper-augmented"
+all_experiments+=" whisper whisper-augmented w2v-bert"
 
 experiment_zero_shot() {
   evaluate "$ported"
@@ -55,11 +55,20 @@ experiment_semi_supervised() {
 }
 
 experiment_whisper() {
-  fine_tune_whisper
+  fine_tune_other whisper --config "$whisper_config"
 }
 
 experiment_whisper_augmented() {
-  fine_tune_whisper --set augmentation.dynamic=true ${noise:+"--noise=$noise"}
+  fine_tune_other whisper --config "$whisper_config" --set augmentation.dynamic=true ${noise:+"--noise=$noise"}
+}
+
+# Not the paper's: it shows what a multilingual encoder does where the others start from Nepali.
+experiment_w2v_bert() {
+  if [[ $w2v_bert == none ]]; then
+    skip "it needs --w2v-bert MODEL"
+  else
+    fine_tune_other w2v_bert --config "$w2v_bert_config"
+  fi
 }
 
 # fine_tune [OPTION...]
@@ -68,17 +77,18 @@ fine_tune() {
   evaluate "$folder/model"
 }
 
-fine_tune_whisper() {
-  local error start=$exp_dir/pretrained-whisper
-  if given whisper; then
-    newaconf convert --language "$language" ${replace:+"$replace"} -- "$whisper" "$start"
-  elif [[ ! -e $start/config.json ]] && ! error=$(env newaconf convert --language "$language" -- "$whisper" "$start" 2>&1); then
+# fine_tune_other NAME [OPTION...]: from the model that the option NAME gives, in place of --pretrained.
+fine_tune_other() {
+  local error source=${!1} start=$exp_dir/pretrained-${1//_/-}
+  if given "$1"; then
+    newaconf convert --language "$language" ${replace:+"$replace"} -- "$source" "$start"
+  elif [[ ! -e $start/config.json ]] && ! error=$(env newaconf convert --language "$language" -- "$source" "$start" 2>&1); then
     [[ $error == *"Cannot fetch"* ]] || die "${error##*error: }"
-    skip "$whisper could not be downloaded; it needs the network"
+    skip "$source could not be downloaded; it needs the network"
     return
   fi
   also_made_from=("$start")
-  train_model "$folder" --init "$start" --config "$whisper_config" "$@"
+  train_model "$folder" --init "$start" "${@:2}"
   evaluate "$folder/model"
 }
 

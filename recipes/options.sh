@@ -48,7 +48,7 @@ parse_options() {
       *) die "'$1' is not an option. Write --name value; --help lists the names." ;;
     esac
     name=${flag#--} && name=${name//-/_}
-    [[ $name =~ ^[a-z_]+$ && " ${option_names[*]} " == *" $name "* ]] ||
+    [[ $name =~ ^[a-z0-9_]+$ && " ${option_names[*]} " == *" $name "* ]] ||
       die "There is no option $flag; --help lists them."
     default=default_$name
     [[ ! ${!default} =~ ^(true|false)$ || $value =~ ^(true|false)$ ]] || die "Write $flag true or $flag false."

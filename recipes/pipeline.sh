@@ -23,7 +23,7 @@ declare_options() {
   option exp_dir "$3" "where everything is written"
   option config default "a training preset or YAML file"
   option tokenizer_size 128 "the number of pieces"
-  option tokenizer_type bpe "bpe, unigram or char; from scratch and with no size given, char"
+  option tokenizer_type bpe "bpe, unigram or char; with no size given, char unless a Conformer is fine-tuned"
   option lm_text "" "more text for the language model, a sentence on each line"
   option noise "" "a folder of recordings for augmentation to add as its noise"
   option experiments "" "paper, or some of: ${all_experiments// /,}"
@@ -31,6 +31,8 @@ declare_options() {
   option top_layers 5 "the layers that frozen-top trains"
   option whisper openai/whisper-small "the model that the whisper experiments start from"
   option whisper_config default "their training preset or YAML file"
+  option w2v_bert facebook/w2v-bert-2.0 "the encoder that the w2v-bert experiment starts from, or none"
+  option w2v_bert_config default "its training preset or YAML file"
   option max_hours "" "stop training after this long; the same command resumes it"
   option nproc 1 "the number of training processes, with a GPU for each"
   option cmd local "local or slurm: where training and decoding run, as cmd.sh has it"
@@ -46,6 +48,15 @@ usage() {
   print_options
 }
 
+# Whether --pretrained is anything but a Conformer. One on the Hub is not here yet, so its name must do.
+learns_characters() {
+  if [[ -f $pretrained/config.json ]]; then
+    ! grep -qE '"(frontend|parakeet_ctc)"' "$pretrained/config.json"
+  else
+    [[ ! -e $pretrained ]] && grep -qiE '^none$|w2v-?bert|wav2vec2|xls-?r|mms|hubert|wavlm|omni' <<< "$pretrained"
+  fi
+}
+
 check_setup() {
   [[ $stage =~ ^[0-6]$ && $stop_stage =~ ^[0-9]+$ ]] || die "--stage and --stop-stage take a number from 0 to 6."
   ((stage <= 10#$stop_stage)) || die "--stop-stage $stop_stage comes before --stage $stage."
@@ -56,7 +67,7 @@ check_setup() {
   # shellcheck source=recipes/cmd.sh
   source "$recipes/cmd.sh"
   # An experiment that already has a BPE tokenizer keeps it.
-  if [[ $pretrained == none ]] && ! given tokenizer_size && ! grep -qs '"bpe"' "$exp_dir/stages/1.json"; then
+  if learns_characters && ! given tokenizer_size && ! grep -qs '"bpe"' "$exp_dir/stages/1.json"; then
     default tokenizer_type char
   fi
   if [[ -n $unlabelled ]]; then default experiments semi-supervised; fi

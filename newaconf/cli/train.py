@@ -24,7 +24,7 @@ def train(
         Path | None, Option(help="A tokenizer.model. The default is that of --init, or a new one.")
     ] = None,
     config: Annotated[
-        str, Option(metavar="PRESET|YAML", help="default, paper, cpu-hour, or a YAML file.")
+        str, Option(metavar="PRESET|YAML", help="default, frozen, paper, cpu-hour, or a YAML file.")
     ] = "default",
     assignments: Annotated[
         list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change one setting; may be repeated.")

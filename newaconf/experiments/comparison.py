@@ -25,6 +25,7 @@ _TITLES = {
     "semi-supervised": "With pseudo-labels",
     "whisper": "Whisper",
     "whisper-augmented": "Whisper, dynamic augmentation",
+    "w2v-bert": "w2v-BERT",
 }
 _BASELINE, _PSEUDO = "fine-tuned", "semi-supervised"
 

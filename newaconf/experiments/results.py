@@ -94,6 +94,8 @@ def _training_notes(path: Path) -> list[str]:
         notes.append(
             f"- Epoch {run['best_epoch']} of {run['epochs']} had the lowest dev CER, and is scored here."
         )
+    if run["best_epoch"] == 0:
+        notes.append("- No epoch beat the model that training started from, so that is scored here.")
     if not run["finished"]:
         notes.append(
             f"- **Unfinished**: {run['epochs']} of {run['planned_epochs']} epochs. Run again to resume."

@@ -8,10 +8,12 @@ from newaconf.model.base import AcousticModel
 from newaconf.model.hub_ctc import HubCtc
 from newaconf.model.network import Model
 from newaconf.model.storage import CONFIG_FILE
+from newaconf.model.w2v_bert import W2vBert
 from newaconf.model.whisper import Whisper
 
 # The first that recognises a folder loads it.
 FAMILIES: list[type[AcousticModel]] = [
+    W2vBert,
     Whisper,
     Model,
     HubCtc,

@@ -40,7 +40,7 @@ class Int8Linear(nn.Linear):
         _, weight, weight_scales, zeros = self._pack()
         rounded, scales = _round_rows(rows, _LARGEST_INPUT)
         unsigned = rounded.view(torch.uint8).bitwise_xor_(_ZERO)
-        no_more = (None, 1.0, 0, torch.float32, "none", [], "")  # No bias, output scale or activation.
+        no_more: Any = (None, 1.0, 0, torch.float32, "none", [], "")  # No bias, output scale or activation.
         y = torch.ops.onednn.qlinear_pointwise(unsigned, 1.0, _ZERO, weight, weight_scales, zeros, *no_more)
         return y.mul_(scales) if self.bias is None else torch.addcmul(self.bias.detach(), y, scales, out=y)
 
@@ -59,5 +59,7 @@ class Int8Linear(nn.Linear):
 
 def _round_rows(rows: Tensor, largest: int) -> tuple[Tensor, Tensor]:
     """Integers up to `largest` in size, and what one of them stands for in each row, [rows, 1]."""
-    scales = torch.maximum(rows.amax(1, keepdim=True), -rows.amin(1, keepdim=True)).clamp_(min=1e-20) / largest
+    scales = (
+        torch.maximum(rows.amax(1, keepdim=True), -rows.amin(1, keepdim=True)).clamp_(min=1e-20) / largest
+    )
     return (rows * scales.reciprocal()).round_().to(torch.int8), scales

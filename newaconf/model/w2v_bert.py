@@ -1,4 +1,4 @@
-"""The w2v-BERT family: the lower layers of a multilingual encoder, and a small head that learns a language."""
+"""The w2v-BERT family: a multilingual encoder's lower layers, and a small head that learns a language."""
 
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -119,7 +119,9 @@ class W2vBert(CtcModel):
     @classmethod
     def recognises(cls, config: Mapping[str, Any]) -> bool:
         """Ours, or transformers' encoder. A fine-tune with transformers' own CTC head is a `HubCtc`."""
-        is_encoder = config.get("model_type") == "wav2vec2-bert" and "ForCTC" not in str(config.get("architectures"))
+        is_encoder = config.get("model_type") == "wav2vec2-bert" and "ForCTC" not in str(
+            config.get("architectures")
+        )
         return is_encoder or config.get("family") == "w2v-bert"
 
     @classmethod
@@ -136,7 +138,9 @@ class W2vBert(CtcModel):
         model = outline(lambda: cls(config, Tokenizer.from_pieces([UNKNOWN, WORD_START])), folder)
         require((folder / WEIGHTS_FILE).is_file(), f"{folder} has no {WEIGHTS_FILE}. Copy the whole folder.")
         stored = read_weights(folder / WEIGHTS_FILE)
-        kept = {name: stored[name] for name in map(_stored_name, model.encoder.state_dict()) if name in stored}
+        kept = {
+            name: stored[name] for name in map(_stored_name, model.encoder.state_dict()) if name in stored
+        }
         fill(model.encoder, kept, folder, _stored_name)
         return model.eval()
 
@@ -209,7 +213,9 @@ class W2vBert(CtcModel):
         if self.heads:
             new.head.load_state_dict(self.head.state_dict())
             rows = self.ctc_head.state_dict()
-            new.ctc_head.load_state_dict({name: move_rows(rows[name], self.tokenizer, tokenizer) for name in rows})
+            new.ctc_head.load_state_dict(
+                {name: move_rows(rows[name], self.tokenizer, tokenizer) for name in rows}
+            )
         return new
 
 

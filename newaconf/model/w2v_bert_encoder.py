@@ -118,7 +118,7 @@ class Attention(nn.Module):
         return self.output(torch.cat(attended, 1).flatten(2), fast)
 
     def _by_key(self, by_distance: Tensor, keys: int, offset: int) -> Tensor:
-        """[..., queries, distances] to [..., queries, keys], where the first key is `offset` from the first query.
+        """[..., queries, distances] to [..., queries, keys]. The first key is `offset` from the first query.
 
         With the furthest distances repeated outwards, each query's row starts one column before the last's.
         """
@@ -171,7 +171,7 @@ class Layer(nn.Module):
 class W2vBertEncoder(nn.Module):
     """On an x86 CPU, layers that need no gradient take a fast path, unless `exact` is set.
 
-    It multiplies in 8 bits, and a frame attends to the 7.7 s around it, so a long clip costs no more a second.
+    It multiplies in 8 bits, and a frame attends to the 7.7 s around it, so time grows with length alone.
     """
 
     def __init__(self, config: W2vBertEncoderConfig) -> None:

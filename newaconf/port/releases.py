@@ -53,7 +53,11 @@ def fetch_model(hub_id: str, language: str | None = None) -> Path:
     release = RELEASES.get(repo.lower())
     if release is None or revision not in ("", release.revision):
         return hub.download(hub_id, _needed_files(hub_id, language), "model")
-    folder = hub.download(f"{repo}@{release.revision}", list(release.files), "model")
+    try:
+        folder = hub.download(f"{repo}@{release.revision}", list(release.files), "model")
+    except UserError as error:
+        command = f"hf download {repo} {' '.join(release.files)} --revision {release.revision}"
+        raise UserError(f"{error} To fetch it on another machine, run `{command} --local-dir DIR`.") from None
     for name, published in release.files.items():
         if published and file_sha256(folder / name) != published:
             raise UserError(

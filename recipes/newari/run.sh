@@ -26,6 +26,7 @@ if $demo; then
   default tokenizer_size 64
   default top_layers 2
   default unlabelled "$here/demo/nepali"
+  default w2v_bert none
   default whisper openai/whisper-tiny
   default whisper_config "$here/conf/demo_whisper.yaml"
 fi

@@ -8,7 +8,8 @@ if [[ $pretrained == none ]]; then unrecorded=optional; fi
 run() {
   if [[ $pretrained != none ]]; then
     newaconf convert --language "$language" ${replace:+"$replace"} -- "$pretrained" "$ported"
-    [[ -e $ported/tokenizer.model ]] || die "For a Whisper, use --experiments whisper --whisper $pretrained."
+    ! grep -q '"model_type": "whisper"' "$ported/config.json" ||
+      die "For a Whisper, use --experiments whisper --whisper $pretrained."
   elif [[ -e $ported ]]; then
     $overwrite || die "$exp_dir began from a pretrained model. Use another --exp-dir, or --overwrite true."
     rm -r -- "$ported"
