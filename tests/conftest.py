@@ -9,6 +9,17 @@ from newaconf.cli import main
 from tests.helpers import RATE, ROOT, read_jsonl
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_feature_cache(tmp_path_factory):
+    """Training writes to the user's cache. The Hub's stays where it is, for the slow tests."""
+    from huggingface_hub import constants
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", constants.HF_HOME)
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def shared():
     """The folder of real speech and upstream checkpoints. CI must have it."""

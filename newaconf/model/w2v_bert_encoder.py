@@ -53,12 +53,13 @@ def filterbank(audio: Tensor, lengths: Tensor) -> Tensor:
     """Kaldi's log-mels, standardised over each clip and stacked in pairs: [batch, frames, 160]."""
     with torch.autocast(audio.device.type, enabled=False):
         audio = functional.pad(audio, (0, max(WINDOW + HOP - audio.shape[1], 0)))  # At least one pair.
-        frames = audio.unfold(1, WINDOW, HOP) * 2**15
+        # In float32 the quiet bins would be off by enough to show in the top layers. MPS has nothing better.
+        frames = (audio if audio.is_mps else audio.double()).unfold(1, WINDOW, HOP) * 2**15
         frames = frames - frames.mean(-1, keepdim=True)
         frames = frames - 0.97 * torch.cat((frames[..., :1], frames[..., :-1]), -1)
-        window = torch.hann_window(WINDOW, periodic=False, device=audio.device) ** 0.85
+        window = torch.hann_window(WINDOW, periodic=False, dtype=frames.dtype, device=audio.device) ** 0.85
         power = torch.view_as_real(torch.fft.rfft(frames * window, _FFT_SIZE)).square().sum(-1)
-        log_mels = (power @ _mel_filters().to(audio.device)).clamp(min=torch.finfo().eps).log()
+        log_mels = (power.float() @ _mel_filters().to(audio.device)).clamp(min=torch.finfo().eps).log()
         counts = ((lengths - WINDOW) // HOP + 1).clamp(min=0)
         features = standardise(log_mels, counts, variance_guard=1e-7, deviation_guard=0)
     return features[:, : features.shape[1] // STACKED * STACKED].unflatten(1, (-1, STACKED)).flatten(2)

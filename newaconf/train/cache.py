@@ -64,7 +64,7 @@ class FeatureCache:
         """Float16 [frames, width], on the host."""
         with torch.no_grad(), exact_float32():
             audio, lengths = pad([torch.from_numpy(samples)], self._model.device)
-            states, lengths = self._model.encode_lower(audio, lengths, self._layers)
+            states, lengths = self._model.eval().encode_lower(audio, lengths, self._layers)
         return states[0, : int(lengths[0])].half().cpu().contiguous()
 
     def read(self, path: Path) -> Tensor:

@@ -11,6 +11,7 @@ from newaconf.experiments.comparison import write_comparison
 from newaconf.model.folder import load_model, save_model
 from tests.helpers import RATE, noise, read_jsonl, snapshot, tiny_model, tone_corpus, write_jsonl
 from tests.recipes.running import final_cer, run
+from tests.w2v_berts import tiny_w2v_bert
 from tests.whispers import tiny_whisper
 
 OPTIONS = ["--corpus", "corpus", "--pretrained", "source", "--exp-dir", "my exp", "--config", "short.yaml"]
@@ -23,6 +24,7 @@ ROWS = {
     "semi-supervised": "With pseudo-labels",
     "whisper": "Whisper",
     "whisper-augmented": "Whisper, dynamic augmentation",
+    "w2v-bert": "w2v-BERT",
 }
 
 
@@ -53,12 +55,14 @@ def finished(tmp_path_factory):
     shutil.copy(folder / "corpus/test0.wav", folder / "raw/leaked.wav")
     save_model(tiny_model(), folder / "source")
     tiny_whisper(folder / "whisper")
+    tiny_w2v_bert(folder / "w2v")
     (folder / "short.yaml").write_text(
         "{epochs: 12, batch_seconds: 3, dropout: 0, optimiser: {learning_rate: 6.0e-3},"
         " spec_augment: {frequency_masks: 0, time_masks: 0}, augmentation: {speed_change: 0}}"
     )
     (folder / "once.yaml").write_text("epochs: 1")
     more = ["--unlabelled", "raw", "--whisper", "whisper", "--whisper-config", "once.yaml"]
+    more += ["--w2v-bert", "w2v", "--w2v-bert-config", "once.yaml"]
     final_cer(run("newari", *OPTIONS, "--experiments", "paper", *more, cwd=folder))
     return folder
 

@@ -169,7 +169,11 @@ def test_a_mistake_says_what_to_do_and_writes_nothing(tmp_path, options, message
 
 def test_help_lists_stages_and_options(tmp_path):
     done = run("nepali", "--help", cwd=tmp_path)
-    assert re.search(r"3: fine-tune.*--stop-stage.*--pretrained[^\n]*default: none", done.stdout, re.DOTALL)
+    assert re.search(
+        r"3: fine-tune.*--stop-stage.*--pretrained[^\n]*default: facebook/w2v-bert-2.0",
+        done.stdout,
+        re.DOTALL,
+    )
 
 
 def test_slurm_is_asked_for_a_gpu_for_each_process_and_runs_the_heavy_commands(work):
