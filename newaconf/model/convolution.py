@@ -71,8 +71,11 @@ class MaskedBatchNorm(nn.Module):
         return weight * scale[:, None, None, None], (bias - self.running_mean) * scale + self.bias
 
     def forward(self, x: Tensor, padding: Tensor) -> Tensor:
-        """In training. x is [batch, frames, width] and padding [batch, frames]. The result is float32."""
+        """x is [batch, frames, width] and padding [batch, frames]. The result is float32."""
         x = x.float()
+        if not self.training:
+            scale = self.weight * (self.running_var + self.EPSILON).rsqrt()
+            return torch.addcmul(self.bias, x - self.running_mean, scale)
         real = (~padding[..., None]).float()
         sums = self.sum_over_processes(torch.cat([(x * real).sum((0, 1)), real.sum((0, 1))]))
         count = sums[-1].detach()

@@ -16,6 +16,7 @@ from newaconf.model.attention import rotary_positions
 from newaconf.model.base import CtcModel, EncoderParts, Mask
 from newaconf.model.config import EncoderConfig, Head, TransducerConfig
 from newaconf.model.conformer import ConformerLayer
+from newaconf.model.convolution import MaskedBatchNorm
 from newaconf.model.dropout import Dropout
 from newaconf.model.frontend import Count
 from newaconf.model.linear import Linear
@@ -83,15 +84,17 @@ class HeadNetwork(nn.Module):
         super().__init__()
         self.config = config
         self.input_dropout, self.dropout = Dropout(), Dropout()
+        self.norm = MaskedBatchNorm(input_width)
         self.narrow = Linear(input_width, config.width)
         self.subsample = Linear(_STRIDE * config.width, config.width)
         self.layers = nn.ModuleList(ConformerLayer(config) for _ in range(config.layers))
 
     def forward(self, states: Tensor, lengths: Tensor, mask: Mask | None) -> Encoded:
         """States are [batch, frames, input width]."""
-        x = self.narrow(self.input_dropout(states))
+        padding = padding_mask(lengths, states.shape[1])
+        x = self.narrow(self.input_dropout(self.norm(states, padding)))
         x = functional.silu(mask(x, lengths) if mask else x)
-        x = x.masked_fill(padding_mask(lengths, x.shape[1])[..., None], 0)
+        x = x.masked_fill(padding[..., None], 0)
         x = functional.pad(x, (0, 0, 0, -x.shape[1] % _STRIDE)).unflatten(1, (-1, _STRIDE)).flatten(2)
         x, lengths = self.dropout(self.subsample(x)).float(), (lengths + _STRIDE - 1) // _STRIDE
         positions = rotary_positions(x.shape[1], self.config.width // self.config.heads, x.device)

@@ -80,6 +80,8 @@ class FeedForward(nn.Module):
         self.output = Int8Linear(config.inner_width, config.width)
 
     def forward(self, x: Tensor, fast: bool) -> Tensor:
+        if fast and x.shape[1] > _REACH:  # In parts whose wide inner values stay in the CPU's cache.
+            return torch.cat([self(part, fast) for part in x.chunk(math.ceil(x.shape[1] / _REACH), 1)], 1)
         return self.output(functional.silu(self.expand(self.norm(x), fast), inplace=fast), fast)
 
 

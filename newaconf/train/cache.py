@@ -33,7 +33,7 @@ from newaconf.train.task import Batch, Targets, Task
 logger = logging.getLogger(__name__)
 
 # Left to choose, a run makes as many copies as come to this much audio, but at most so many.
-_SECONDS_TO_ENCODE, _MOST_COPIES = 2 * 3600, 6
+_SECONDS_TO_ENCODE, _MOST_COPIES = 4 * 3600, 3
 # What the optimiser, reading and scoring add to a step's forward and backward passes.
 _OVERHEAD = 1.5
 
@@ -130,7 +130,22 @@ class CachedDataset(Dataset):
         return [copy.seconds for copy in self._drawn(epoch)]
 
     def item(self, number: int, epoch: int) -> tuple[Tensor, Targets]:
-        return self._cache.read(self._drawn(epoch)[number].path), self._corpus.train[number].targets
+        drawn, targets, config = self._drawn(epoch), self._corpus.train[number].targets, self._config.cache
+        random = np.random.default_rng(
+            np.random.SeedSequence(self._config.seed, spawn_key=[0, epoch, number])
+        )
+        states, pace = self._cache.read(drawn[number].path), 1 + random.uniform(-1, 1) * config.stretch
+        # Less a frame or two, since the model rounds its lengths in its own way.
+        samples = int((drawn[number].seconds / pace - 0.1) * self._corpus.audio.sample_rate)
+        if config.stretch and samples > 0 and not self._task.why_unfit(samples, targets):
+            states = states[
+                np.arange(random.random(), len(states), pace).astype(int).clip(max=len(states) - 1)
+            ]
+        if config.mix:
+            other = self._cache.read(drawn[random.integers(len(drawn))].path).float()
+            looped = (random.integers(len(other)) + torch.arange(len(states))) % len(other)
+            return (other - other.mean(0))[looped].mul_(random.uniform(0, config.mix)).add_(states), targets
+        return states, targets
 
     def dev_input(self, number: int) -> Tensor:
         return self._cache.read(self._dev[number].path)

@@ -87,14 +87,20 @@ class CacheConfig:
     """If `enabled`, the frozen layers encode each clip once, and training reads their output from disk.
 
     Of a clip's `copies`, all but the first are augmented. Unset, a smaller corpus gets more of them.
+    In each epoch the output is also stretched in time by up to `stretch`, and has another clip's added to
+    it with a weight of up to `mix`.
     """
 
     enabled: bool = False
     copies: int | None = None
+    stretch: float = 0.0
+    mix: float = 0.0
 
     def __post_init__(self) -> None:
         require_at_least(1, self, "copies")
         require_at_most(_MAX_COPIES, self, "copies")
+        require(0 <= self.stretch <= 0.5, "'stretch' must be from 0 to 0.5.")
+        require(0 <= self.mix <= 1, "'mix' must be from 0 to 1.")
 
 
 @dataclass(frozen=True)

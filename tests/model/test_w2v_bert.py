@@ -133,7 +133,7 @@ def test_the_bare_encoder_says_that_it_must_be_trained(released, cli, tmp_path):
     assert cli("convert", released, tmp_path / "ported").status == 0
     for source in (released, tmp_path / "ported"):
         asr = newaconf.load(source)
-        for call in (asr.transcribe, asr.log_probs, lambda *_: asr.beam_search()):
+        for call in (asr.transcribe, asr.log_probs, lambda *_, asr=asr: asr.beam_search()):
             with pytest.raises(UserError, match="Give it to `newaconf train` as --init"):
                 call(bursts(RATE), RATE)
 

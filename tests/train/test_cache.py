@@ -207,4 +207,4 @@ def test_the_model_serves_every_command(trained, data, cli, tmp_path):
         assert score([row["text"] for row in rows], [each.text for each in heard]).cer < 10
         for transcript, clip in zip(heard, clips, strict=True):
             assert 0.5 < transcript.confidence <= 1
-            assert all(0 <= word.start < word.end <= len(clip) / RATE for word in transcript.words)
+            assert all(0 <= word.start < word.end <= round(len(clip) / RATE, 3) for word in transcript.words)

@@ -9,10 +9,12 @@ freeze:
 
 cache:
   enabled: true
+  stretch: 0.15
+  mix: 0.5
 
 augmentation:
   speed_change: 0.15
-  room_share: 0.5
+  room_share: 0.7
 
 spec_augment:
   frequency_masks: 0
@@ -21,7 +23,6 @@ spec_augment:
   time_share: 0.025
 
 optimiser:
-  name: muon
   learning_rate: 3.0e-3
   weight_decay: 0.1
   decay: linear
