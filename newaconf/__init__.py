@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
     from newaconf.recognizer import Recognizer
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = ["UserError", "load"]
 
 
@@ -20,7 +20,7 @@ def load(
 ) -> Recognizer:
     """Open a model folder, a checkpoint that `newaconf convert` reads, or a Hub id.
 
-    `language` is needed only for a multilingual checkpoint, or to change the one that a Whisper writes.
+    `language` is needed only for a multilingual checkpoint or MMS, or to change the one that a Whisper writes.
     `device` defaults to the best at hand.
     """
     # Imported here so that `import newaconf` does not load torch.

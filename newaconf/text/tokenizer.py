@@ -3,6 +3,8 @@
 import io
 import logging
 import re
+import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -161,7 +163,13 @@ def train_tokenizer(texts: Iterable[str], size: int = DEFAULT_SIZE, kind: Tokeni
 
 def warn_of_foreign_characters(texts: Iterable[str]) -> None:
     """Digits and other scripts stay in the targets, where each one takes up a piece."""
-    counts = foreign_characters(texts)
+    joined = "".join(texts)
+    counts = foreign_characters([joined])
+    letters = Counter(
+        {each: count for each, count in counts.items() if unicodedata.category(each)[0] in "LM"}
+    )
+    if 2 * letters.total() > len(joined.replace(" ", "")):  # The language is not written in Devanagari.
+        counts -= letters
     if counts:
         commonest = first_few([f"{character} ({count})" for character, count in counts.most_common()], 10)
         logger.warning(

@@ -89,3 +89,9 @@ def test_a_character_tokenizer_has_a_piece_for_each_character_whatever_the_size(
     assert set(tokenizer.pieces) == {"<unk>", "▁", *"जितःनंक्ष"}
     ids = tokenizer.encode("नं जितः")
     assert ([tokenizer.pieces[each] for each in ids], tokenizer.decode(ids)) == (list("▁नं▁जितः"), "नं जितः")
+
+
+def test_a_language_in_another_script_is_warned_only_of_its_digits(cli, tmp_path):
+    (tmp_path / "text.txt").write_text("thiklɛ jari cogu 2 rətchə\n", "utf-8")
+    outcome = cli("tokenizer", tmp_path / "text.txt", tmp_path / "tokenizer.model", "--type", "char")
+    assert "Keeping 1 digits, symbols or letters of other scripts: 2 (1)." in outcome.err
