@@ -20,7 +20,7 @@ def load(
 ) -> Recognizer:
     """Open a model folder, a checkpoint that `newaconf convert` reads, or a Hub id.
 
-    `language` is needed only for a multilingual checkpoint or MMS, or to change the one that a Whisper writes.
+    `language` is needed only for a multilingual model, or to change the one that a Whisper writes.
     `device` defaults to the best at hand.
     """
     # Imported here so that `import newaconf` does not load torch.

@@ -140,6 +140,12 @@ class HubCtc(CtcModel):
         names = (self.tokenizer.pieces, self.columns.tolist())
         return hash_weights(self.state_dict(), repr(names).encode())
 
+    def lower_fingerprint(self, layers: int) -> str:
+        extraction = {
+            key: value for key, value in self.extractor.to_dict().items() if key != "processor_class"
+        }
+        return hash_weights(body_of(self.network).state_dict(), repr(sorted(extraction.items())).encode())
+
     @property
     def heads(self) -> list[Head]:
         return ["ctc"] if self.vocabulary else []

@@ -45,7 +45,7 @@ class Int8Linear(nn.Linear):
         return y.mul_(scales) if self.bias is None else torch.addcmul(self.bias.detach(), y, scales, out=y)
 
     def _pack(self) -> _Packed:
-        source = self.weight.data_ptr(), self.weight._version
+        source = self.weight.data_ptr(), 0 if self.weight.is_inference() else self.weight._version
         if self._packed is None or self._packed.source != source:
             rounded, scales = _round_rows(self.weight.detach(), _LARGEST_WEIGHT)
             packed = torch.ops.onednn.qlinear_prepack(rounded, None)

@@ -113,6 +113,7 @@ class Attention(nn.Module):
             bias = self._by_key(by_distance[:, :, asking], min(reach, frames), first - start)
             if padding is not None:
                 bias = bias.masked_fill(padding[:, None, None, heard], -math.inf)
+            bias = bias if bias.is_cpu else bias.contiguous()  # A GPU's kernels want aligned rows.
             attended.append(
                 functional.scaled_dot_product_attention(
                     query[:, :, asking], key[:, :, heard], value[:, :, heard], bias

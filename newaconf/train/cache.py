@@ -143,7 +143,7 @@ class CachedDataset(Dataset):
             ]
         if config.mix:
             other = self._cache.read(drawn[random.integers(len(drawn))].path).float()
-            looped = (random.integers(len(other)) + torch.arange(len(states))) % len(other)
+            looped = (torch.arange(len(states)) + int(random.integers(len(other)))) % len(other)
             return (other - other.mean(0))[looped].mul_(random.uniform(0, config.mix)).add_(states), targets
         return states, targets
 
@@ -191,7 +191,11 @@ class CachedDataset(Dataset):
 
     def _rehearse(self, batch: Batch) -> None:
         """A step's work, with no weight or statistic changed."""
-        sum(self._task.eval()(batch).values(), torch.tensor(0)).backward()
+        self._task.eval()
+        for module in self._task.modules():
+            if isinstance(module, torch.nn.LSTM):  # cuDNN has its gradient only in training mode.
+                module.train()
+        sum(self._task(batch).values(), torch.tensor(0)).backward()
         self._task.zero_grad()
 
 

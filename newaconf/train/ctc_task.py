@@ -81,7 +81,8 @@ class CtcTask(Task):
 
         if cached:
             with torch.no_grad():
-                heard = [decode(self._encode_cached(*pad([each], self.model.device)))[0] for each in inputs]
+                alone = (pad([each], self.model.device) for each in inputs)
+                heard = [decode(self._encode_cached(*each))[0] if each[1] else None for each in alone]
         else:
             heard = recognizer.map_encoded(inputs, decode, recognizer.sample_rate)
         return {

@@ -61,7 +61,7 @@ class Loop:
     ) -> None:
         self.task, self.corpus, self.folder, self.processes = task, corpus, folder, processes
         self.model, self.config = task.model, task.config
-        self.cached = None if task.cached_layers is None else CachedDataset(corpus, noise, task)
+        self.cached = CachedDataset(corpus, noise, task) if self.config.cache.enabled else None
         self.stages: list[Stage] = []
         self.total_epochs = self.total_steps = 0
         for config in self.config.stages(len(self.model.parts.layers)):
@@ -91,12 +91,16 @@ class Loop:
         if self.cached and len(self.progress.epochs) < self.stages[0].schedule.epochs:
             epochs_left = self.stages[0].schedule.epochs - len(self.progress.epochs)
             if not self.cached.fill(epochs_left, deadline, self.processes):
+                self._save()
                 return self.processes.first(self._export)
             if not self.progress.step and not self.progress.start:
                 self.progress.start = {"epoch": 0, "step": 0, **_dev_metrics(self._score_dev())}
                 self._save()
         while (done := len(self.progress.epochs)) < self.total_epochs:
             if (stage := [each for each in self.stages if each.first_epoch <= done][-1]) is not self.stage:
+                if self.cached:  # Go on from the best so far, and keep it in case this stage cannot run.
+                    self.task.restore(read_weights(self.folder.best_changes))
+                    self.processes.first(lambda: self.model.save(self.folder.model, overwrite=True))
                 self._enter(stage)
             epoch = done - stage.first_epoch
             remaining = stage.schedule.steps(epoch)[len(self.progress.losses) :]

@@ -17,7 +17,7 @@ from newaconf import settings
 from newaconf.audio.noise import Noise
 from newaconf.data.inputs import gather_utterances
 from newaconf.data.manifest import Utterance, fingerprint, read_manifest, read_transcribed
-from newaconf.errors import UserError
+from newaconf.errors import UserError, first_few
 from newaconf.files import to_json_lines, write_atomically
 from newaconf.model.base import AcousticModel, CtcModel
 from newaconf.port.source import open_model
@@ -172,7 +172,7 @@ def _starting_point(
         chosen, task = wanted, start(wanted.config)
         inputs["tokenizer"] = _tokenizer_hash(task.model)
     if chosen.config != wanted.config:
-        logger.info("This run keeps the defaults of the release that it began with.")
+        logger.info("This run keeps the defaults that it began with: %s.", first_few(chosen.unlike(wanted)))
     return task, chosen, inputs
 
 

@@ -25,6 +25,11 @@ from newaconf.port.torch_file import TorchFile
 from newaconf.train.config import TrainConfig
 
 FORMAT_VERSION = 1
+# Ours, and those that transformers writes for a CTC model.
+_MODEL_FILES = (
+    *(CONFIG_FILE, WEIGHTS_FILE, TOKENIZER_FILE, "vocab.json", "tokenizer.json", "added_tokens.json"),
+    *("tokenizer_config.json", "processor_config.json", "preprocessor_config.json"),
+)
 # The first runs did not record their defaults. With --init they were TrainConfig's, and without it these.
 _FIRST_SCRATCH_DEFAULTS = {
     "intermediate_ctc_weight": 0.3,
@@ -40,10 +45,15 @@ _FIRST_SCRATCH_DEFAULTS = {
 
 
 class Settings(NamedTuple):
-    """`defaults` are what `config` would have been with nothing given. A later release may have others."""
+    """`defaults` are what `config` would have been with nothing given. They vary by release and device."""
 
     config: TrainConfig
     defaults: TrainConfig
+
+    def unlike(self, other: "Settings") -> list[str]:
+        """Those of `config` that `other` sets otherwise, as `key=value`."""
+        theirs = _flatten(other.config)
+        return [f"{name}={value}" for name, value in _flatten(self.config).items() if value != theirs[name]]
 
 
 @dataclass
@@ -134,11 +144,8 @@ class RunFolder:
 
     @property
     def how_to_change_settings(self) -> str:
-        return (
-            f"To keep what has been learnt, train in a new folder from {self.best}."
-            if self.best.exists() and not self._first_files
-            else ""
-        )
+        kept = [] if self._first_files else [path for path in (self.best, self.model) if path.exists()]
+        return f"To keep what has been learnt, train in a new folder from {kept[0]}." if kept else ""
 
     def begin(
         self, chosen: Settings, inputs: Mapping[str, Any], skipped: Sequence[Mapping[str, Any]]
@@ -165,7 +172,7 @@ class RunFolder:
             return Progress(**state.pop("progress")), state
         except Exception:  # A damaged pickle can raise anything.
             raise UserError(
-                f"{self.last} is damaged. Copy it again, or fine-tune {self.best} in a new folder."
+                f"{self.last} is damaged. Copy it again, or start anew. {self.how_to_change_settings}"
             ) from None
 
     def read_summary(self) -> Summary | None:
@@ -197,7 +204,7 @@ class RunFolder:
         """Remove an earlier run. Files that a run does not write are left alone."""
         for path in (self._identity, self._summary, self.last, self.best_changes, self.metrics, self.curves):
             path.unlink(missing_ok=True)
-        for name in (CONFIG_FILE, WEIGHTS_FILE, TOKENIZER_FILE, *(path.name for path in self.best.glob("*"))):
+        for name in (*_MODEL_FILES, *(path.name for path in self.best.glob("*"))):
             (self.model / name).unlink(missing_ok=True)
         with suppress(OSError):
             self.model.rmdir()

@@ -9,7 +9,7 @@ from newaconf.data.batching import shuffled_batches
 from newaconf.train.config import TrainConfig
 
 # Left to choose, a run takes as many epochs as give this many steps, within these bounds.
-_TARGET_STEPS, _EPOCHS, _CACHED_EPOCHS = 4000, (30, 100), (20, 40)
+_TARGET_STEPS, _EPOCHS, _CACHED_EPOCHS = 4000, (30, 100), (30, 40)
 _WARMUP_SHARE = 0.1
 # Adam moves each weight about equally far, so a wider layer's output moves further at the same rate.
 _LEARNING_RATE_TIMES_WIDTH = 0.1

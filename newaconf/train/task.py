@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from newaconf.model.base import AcousticModel
+from newaconf.settings import require
 from newaconf.train.config import TrainConfig
 
 Targets = NDArray[np.int32]
@@ -33,6 +34,11 @@ class Task(nn.Module, ABC):
         model.set_dropout(config.dropout)
         self._learnable = [weight for weight in model.parameters() if weight.requires_grad]
         self.configure(config)
+        require(
+            self.cached_layers is not None or not config.cache.enabled,
+            f"This {model.NAME} cannot train from a cache with these 'freeze' settings. Freeze the whole "
+            "encoder and set 'unfreeze.epochs', or set 'cache.enabled' to false and lower the learning rate.",
+        )
 
     def configure(self, config: TrainConfig) -> None:
         """Take the settings of a stage, and freeze just what they say."""

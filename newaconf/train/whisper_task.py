@@ -15,6 +15,7 @@ class WhisperTask(Task):
 
     def __init__(self, model: Whisper, config: TrainConfig) -> None:
         require(config.head is None, "A Whisper has no CTC or RNN-T head. Leave --head out.")
+        require(not config.cache.enabled, "A Whisper cannot train from a cache. Use its own preset.")
         if config.whisper_seconds:
             model.shorten_window(config.whisper_seconds)
         super().__init__(model, config)

@@ -17,8 +17,10 @@ from newaconf.scoring.rates import score
 from newaconf.train import loop
 from newaconf.train.cache import FeatureCache
 from newaconf.train.config import load_config
+from newaconf.train.dataset import AudioDataset
 from newaconf.train.run import train
 from tests.helpers import DEVICES, RATE, bursts, noise, read_jsonl, tiny_model, tone_corpus, write_jsonl
+from tests.hub_ctcs import tiny_ctc
 from tests.w2v_berts import tiny_w2v_bert
 
 QUICK = ["epochs=2", "cache.copies=2", "batch_seconds=8"]
@@ -188,18 +190,18 @@ def test_the_model_serves_every_command(trained, data, cli, tmp_path):
     parts = [each for clip in clips for each in (clip, 0.05 * noise(4 * RATE))]
     soundfile.write(tmp_path / "long.wav", np.concatenate(parts), RATE)
     (tmp_path / "long.txt").write_text("\n".join(row["text"] for row in rows), "utf-8")
-    lm = tmp_path / "lm.arpa"
+    lm, aligned = tmp_path / "lm.arpa", tmp_path / "aligned.jsonl"
     for command in (
         ["lm", data / "train.jsonl", "--model", trained, "--order", 2, "-o", lm],
         ["tune", trained, "--lm", lm, "--dev", dev, "--beam", 4],
         ["transcribe", trained, tmp_path / "long.wav", "--lm", lm, "-o", tmp_path / "long.eaf"],
-        ["align", trained, tmp_path / "long.wav", tmp_path / "long.txt", "-o", tmp_path / "aligned.jsonl"],
+        ["align", trained, tmp_path / "long.wav", tmp_path / "long.txt", "-o", aligned, "--min-score=0"],
         ["pseudo-label", trained, data / "more.jsonl", "-o", tmp_path / "pseudo.jsonl"],
     ):
         done = cli(*command)
         assert done.status == 0, done.err
     assert "क" in (tmp_path / "long.eaf").read_text("utf-8")
-    assert read_jsonl(tmp_path / "aligned.jsonl")
+    assert " ".join(row["text"] for row in read_jsonl(aligned)) == " ".join(row["text"] for row in rows)
 
     asr = newaconf.load(trained)
     for search in (None, asr.beam_search(lm)):
@@ -208,3 +210,46 @@ def test_the_model_serves_every_command(trained, data, cli, tmp_path):
         for transcript, clip in zip(heard, clips, strict=True):
             assert 0.5 < transcript.confidence <= 1
             assert all(0 <= word.start < word.end <= round(len(clip) / RATE, 3) for word in transcript.words)
+
+
+def test_a_time_limit_that_falls_while_encoding_is_resumed_from(run):
+    assert encoded(run("exp", "--max-hours=0")) == 72
+    assert encoded(run("exp")) == 71
+
+
+def test_a_second_stage_that_runs_out_of_memory_leaves_the_model_of_the_first(run, tmp_path, monkeypatch):
+    def exhaust(*_):
+        raise torch.OutOfMemoryError
+
+    run("first")
+    monkeypatch.setattr(AudioDataset, "item", exhaust)
+    assert f"new folder from {tmp_path / 'exp/model'}" in run("exp", changes=["unfreeze.epochs=1"]).err
+    assert (
+        load_model(tmp_path / "exp/model").fingerprint() == load_model(tmp_path / "first/model").fingerprint()
+    )
+
+
+def test_a_dev_clip_shorter_than_a_frame_counts_as_deleted(run, tmp_path):
+    soundfile.write(tmp_path / "click.wav", noise(480), RATE)
+    dev = write_jsonl(tmp_path / "dev.jsonl", [{"audio_filepath": "click.wav", "text": "क"}])
+    assert run("exp", "--dev", dev).status == 0
+    assert read_jsonl(tmp_path / "exp/metrics.jsonl")[-1]["dev_cer"] == 100
+
+
+@pytest.mark.parametrize("change", ["freeze.encoder=false", "freeze.except_top_layers=1"])
+def test_the_rate_of_a_new_head_never_reaches_the_encoder_unasked(run, change):
+    done = run("exp", changes=[change])
+    assert done.status == 1
+    assert "set 'unfreeze.epochs'" in done.err
+
+
+def test_a_hub_model_finds_its_cache_again_after_its_head_has_learnt(run, tmp_path):
+    source = tiny_ctc(tmp_path / "hub")
+    assert encoded(run("first", "--config=frozen", init=source)) == 72
+    assert encoded(run("second", "--config=frozen", init=tmp_path / "first/model")) == 0
+
+
+def test_the_model_runs_in_inference_mode(trained, data):
+    with torch.inference_mode():
+        heard = newaconf.load(trained).transcribe(data / "dev0.wav")
+    assert heard.text == newaconf.load(trained).transcribe(data / "dev0.wav").text != ""
