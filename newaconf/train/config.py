@@ -146,9 +146,9 @@ class TrainConfig:
     seed: int = 0
     freeze: FreezeConfig = FreezeConfig()
     cache: CacheConfig = CacheConfig()
-    unfreeze: UnfreezeConfig = UnfreezeConfig()
     augmentation: AugmentationConfig = AugmentationConfig()
     optimiser: OptimiserConfig = OptimiserConfig()
+    unfreeze: UnfreezeConfig = UnfreezeConfig()
     spec_augment: SpecAugmentConfig = SpecAugmentConfig()
     text: TextConfig = TextConfig()
     frontend: FrontendConfig = FrontendConfig()

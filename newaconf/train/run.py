@@ -20,7 +20,8 @@ from newaconf.data.manifest import Utterance, fingerprint, read_manifest, read_t
 from newaconf.errors import UserError, first_few
 from newaconf.files import to_json_lines, write_atomically
 from newaconf.model.base import AcousticModel, CtcModel
-from newaconf.port.source import open_model
+from newaconf.model.folder import family_of
+from newaconf.port.source import locate, open_model
 from newaconf.settings import require
 from newaconf.train.audio_store import AudioStore
 from newaconf.train.config import TrainConfig, load_config
@@ -74,9 +75,10 @@ def train(
         processes = stack.enter_context(joined(device))
         check_installed(log_to)
         _check_not_replaced(init, folder)
+        source = None if init is None else locate(init, language)
+        wanted = _wanted_settings(config or "default", changes, source, processes.device)
         clips = _read_clips(train_manifest, dev_manifest, noise)
-        pretrained = None if init is None else open_model(init, language=language)
-        wanted = _wanted_settings(config or "default", changes, pretrained, processes.device)
+        pretrained = None if source is None else open_model(source, language=language)
         task, chosen, inputs = _starting_point(folder, clips, wanted, pretrained, tokenizer, processes)
         del pretrained
         require(
@@ -133,10 +135,11 @@ def _read_clips(train: Location | Sequence[Location], dev: Location, noise: Loca
 
 
 def _wanted_settings(
-    config: TrainConfig | str, changes: Sequence[str], pretrained: AcousticModel | None, device: torch.device
+    config: TrainConfig | str, changes: Sequence[str], source: Path | None, device: torch.device
 ) -> Settings:
-    preset = pretrained.preset(device) if pretrained else None
-    load = partial(load_config, fine_tuning=pretrained is not None, default=preset)
+    family = source and family_of(source)
+    preset = family.preset(device) if family else None
+    load = partial(load_config, fine_tuning=source is not None, default=preset)
     if isinstance(config, str):
         return Settings(load(config, changes), load())
     require(not changes, "A TrainConfig is taken as it is. Give 'changes' a preset or a YAML file to change.")

@@ -20,7 +20,7 @@ if $demo; then
   if ! given pretrained && ((stage <= 2 && 10#$stop_stage >= 2)); then
     echo "Pre-training the demo's source model, on another voice and other sentences." >&2
     bash "$here/../nepali/run.sh" --corpus "$here/demo/nepali" --config "$here/conf/demo_source.yaml" \
-      --exp-dir "$exp_dir/source" --tokenizer-size 64 --stop-stage 3 --overwrite "$overwrite" \
+      --pretrained none --exp-dir "$exp_dir/source" --tokenizer-size 64 --stop-stage 3 --overwrite "$overwrite" \
       ${device:+"--device=$device"}
   fi
   default tokenizer_size 64

@@ -3,7 +3,6 @@
 import math
 import shutil
 import sys
-from dataclasses import replace
 
 import kenlm
 import pytest
@@ -163,7 +162,7 @@ def test_a_hybrid_searches_with_the_head_that_is_tuned(tmp_path):
 
 def test_a_language_model_that_would_strip_a_models_punctuation_is_refused(tmp_path):
     model = tiny_model([*PIECES, "।"])
-    model.config = replace(model.config, text=TextConfig(keep_punctuation=True))
+    model.text = TextConfig(keep_punctuation=True)
     with pytest.raises(UserError, match="no punctuation"):
         Recognizer(model).beam_search(tiny_lm(tmp_path, "words"))
 

@@ -113,7 +113,7 @@ def test_experiments_chosen_by_name_join_the_table_and_whisper_is_skipped_offlin
     options = ["--stage", 3, "--experiments", "frozen-top,frozen-rnnt,whisper", "--top-layers", 1]
     done = run("newari", *OPTIONS, *options, cwd=work, HF_HOME=str(work / "empty"))
     rows = table(done.stdout)
-    assert len(rows) == 10
+    assert len(rows) == 11
     assert rows["Whisper"]["Dev CER"] == "skipped"
     assert "Whisper was skipped: openai/whisper-small could not be downloaded" in done.stdout
     assert load_model(work / "my exp/experiments/frozen-rnnt/model").config.heads == ["rnnt"]

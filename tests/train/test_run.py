@@ -276,7 +276,7 @@ def test_a_store_that_fills_its_disk_is_given_up_and_the_run_ends_alike(train, w
 def test_augmentation_reaches_training_clips_and_never_dev(train, work, monkeypatch):
     heard, transcribe = [], CtcTask.transcribe
     monkeypatch.setattr(
-        CtcTask, "transcribe", lambda self, clips: heard.append(clips) or transcribe(self, clips)
+        CtcTask, "transcribe", lambda self, clips, cached: heard.append(clips) or transcribe(self, clips)
     )
     (work / "noises").mkdir()
     soundfile.write(work / "noises/hiss.wav", noise(RATE), RATE)
