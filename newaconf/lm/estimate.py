@@ -30,8 +30,10 @@ class _Counts:
 def estimate(sentences: Iterable[Sequence[str]], order: int, prune: Sequence[int] = ()) -> NGrams:
     """A model without the n-grams that occur at most `prune[n - 1]` times. The last threshold repeats.
 
-    Any <unk>, <s> or </s> in the sentences is skipped.
+    A sentence is a list of units, or a string of words. Any <unk>, <s> or </s> in it is skipped.
     """
+    sentences = sentences.splitlines() if isinstance(sentences, str) else sentences
+    sentences = (each.split() if isinstance(each, str) else each for each in sentences)
     thresholds = pruning_thresholds(prune, order)
     vocabulary, stream = _number_units(sentences)
     levels = _count_ngrams(stream, len(vocabulary), order)

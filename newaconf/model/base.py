@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from os import PathLike
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
@@ -14,8 +15,9 @@ from newaconf.model.config import Head, TransducerConfig
 from newaconf.model.danda import DandaHead
 from newaconf.model.frontend import Count
 from newaconf.model.padding import Encoded
+from newaconf.model.storage import CONFIG_FILE, TRANSFORMERS_FILES
 from newaconf.model.transducer import Transducer
-from newaconf.model.weights import hash_weights
+from newaconf.model.weights import check_fit, hash_weights, outline
 from newaconf.text.normalise import TextConfig
 from newaconf.text.tokenizer import Tokenizer
 
@@ -72,8 +74,20 @@ class AcousticModel(nn.Module, ABC):
     def files(self) -> Mapping[str, Content]:
         """The content of the model's folder. `config.json` is last: it marks the folder as whole."""
 
-    def save(self, folder: Path, *, overwrite: bool = False) -> None:
-        write_outputs({folder / name: data for name, data in self.files().items()}, overwrite=overwrite)
+    @abstractmethod
+    def rebuilt(self) -> nn.Module:
+        """An untrained network with the tensors that the folder's settings call for, by their names here."""
+
+    def save(self, folder: str | PathLike[str], *, overwrite: bool = False) -> None:
+        """It refuses a model that would not load again, such as one whose head has been swapped."""
+        folder, source = Path(folder), f"Not writing {folder}, which would not load: the model"
+        # Counters are stored as floats too.
+        weights = {name: each if each.ndim else each.float() for name, each in self.state_dict().items()}
+        check_fit(weights, outline(self.rebuilt, source).state_dict(), source)
+        files, replaces = self.files(), overwrite and (folder / CONFIG_FILE).is_file()
+        write_outputs({folder / name: data for name, data in files.items()}, overwrite=overwrite)
+        for name in set(TRANSFORMERS_FILES) - set(files) if replaces else ():
+            (folder / name).unlink(missing_ok=True)
 
     @property
     @abstractmethod

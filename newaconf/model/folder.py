@@ -1,5 +1,6 @@
 """The families of models, and which of them a folder holds."""
 
+from os import PathLike
 from pathlib import Path
 
 from newaconf.errors import UserError
@@ -27,13 +28,14 @@ def family_of(folder: Path) -> type[AcousticModel] | None:
     return next((family for family in FAMILIES if family.recognises(config)), None)
 
 
-def load_model(folder: Path, language: str | None = None) -> AcousticModel:
+def load_model(folder: str | PathLike[str], language: str | None = None) -> AcousticModel:
     """`language` has an effect only on a model that knows several."""
+    folder = Path(folder)
     family = family_of(folder)
     if family is None:
         raise UserError(f"{folder} has no {CONFIG_FILE} of a known model. Copy the whole model folder.")
     return family.load(folder, language)
 
 
-def save_model(model: AcousticModel, folder: Path, *, overwrite: bool = False) -> None:
+def save_model(model: AcousticModel, folder: str | PathLike[str], *, overwrite: bool = False) -> None:
     model.save(folder, overwrite=overwrite)

@@ -136,6 +136,9 @@ class HubCtc(CtcModel):
         # The weights do not go through save_pretrained, which needs room for them twice.
         return {WEIGHTS_FILE: partial(write_weights, weights), **saved_files(*parts, config)}
 
+    def rebuilt(self) -> nn.Module:
+        return nn.ModuleDict({"network": type(self.network)(copy.deepcopy(self.network.config))})
+
     def fingerprint(self) -> str:
         names = (self.tokenizer.pieces, self.columns.tolist())
         return hash_weights(self.state_dict(), repr(names).encode())

@@ -72,10 +72,10 @@ class Model(CtcModel):
         return cls.from_weights(*read_stored(folder, ModelConfig), folder)
 
     def files(self) -> dict[str, Content]:
-        config = settings.as_dict(self.config)
-        if self.config.encoder.positions == "relative":  # So that porting again gives the same bytes.
-            del config["encoder"]["positions"]
-        return stored_files(config, self.tokenizer, self.state_dict())
+        return stored_files(settings.as_dict(self.config), self.tokenizer, self.state_dict())
+
+    def rebuilt(self) -> Self:
+        return type(self)(self.config, self.tokenizer)
 
     @property
     def heads(self) -> list[Head]:

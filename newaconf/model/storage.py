@@ -14,8 +14,13 @@ from newaconf.errors import UserError
 from newaconf.files import Content, read_json, to_json
 from newaconf.text.tokenizer import Tokenizer
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CONFIG_FILE, WEIGHTS_FILE, TOKENIZER_FILE = "config.json", "model.safetensors", "tokenizer.model"
+# What transformers reads if it is there, so one model's must not be left beside another.
+TRANSFORMERS_FILES = (
+    *("vocab.json", "merges.txt", "tokenizer.json", "added_tokens.json", "special_tokens_map.json"),
+    *("tokenizer_config.json", "processor_config.json", "preprocessor_config.json", "generation_config.json"),
+)
 
 Config = TypeVar("Config")
 
@@ -33,15 +38,22 @@ def stored_files(
 def read_stored(folder: Path, kind: type[Config]) -> tuple[Config, Tokenizer, dict[str, Tensor]]:
     values = read_json(folder / CONFIG_FILE)
     version = values.pop("format_version", None)
-    if version != FORMAT_VERSION:
+    if version not in (1, FORMAT_VERSION):
         raise UserError(
-            f"{folder} has format {version}, and this release reads {FORMAT_VERSION}. Upgrade newaconf."
+            f"{folder} has format {version}, and this release reads up to {FORMAT_VERSION}. Upgrade newaconf."
         )
+    if version == 1:
+        values = from_format_1(values)
     config = settings.build(kind, values, folder / CONFIG_FILE)
     for name in (WEIGHTS_FILE, TOKENIZER_FILE):
         if not (folder / name).is_file():
             raise UserError(f"{folder} has no {name}. Copy the whole model folder.")
     return config, Tokenizer.load(folder / TOKENIZER_FILE), read_weights(folder / WEIGHTS_FILE)
+
+
+def from_format_1(values: Any) -> Any:
+    """The settings of a model or a run, from before they recorded their normalisation."""
+    return settings.merge({"text": {"normalisation": 1}}, values)
 
 
 def read_weights(path: Path) -> dict[str, Tensor]:

@@ -154,6 +154,9 @@ class W2vBert(CtcModel):
     def files(self) -> dict[str, Content]:
         return stored_files(settings.as_dict(self.config), self.tokenizer, self.state_dict())
 
+    def rebuilt(self) -> Self:
+        return type(self)(self.config, self.tokenizer)
+
     @property
     def heads(self) -> list[Head]:
         return ["ctc"] if self.config.head else []

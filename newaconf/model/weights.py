@@ -40,7 +40,13 @@ def fill(
     differ, since a convolution that is one frame wide is a linear layer.
     """
     slots = network.state_dict()
-    expected = {stored_name(name): slot for name, slot in slots.items()}
+    check_fit(weights, {stored_name(name): slot for name, slot in slots.items()}, source)
+    filled = {name: weights[stored_name(name)].float().reshape(slot.shape) for name, slot in slots.items()}
+    network.load_state_dict(filled, assign=True)
+    return network.eval()
+
+
+def check_fit(weights: Mapping[str, Tensor], expected: Mapping[str, Tensor], source: object) -> None:
     refuse_faults(
         weights,
         source,
@@ -52,9 +58,6 @@ def fill(
             if name in weights and weights[name].squeeze().shape != slot.squeeze().shape
         ],
     )
-    filled = {name: weights[stored_name(name)].float().reshape(slot.shape) for name, slot in slots.items()}
-    network.load_state_dict(filled, assign=True)
-    return network.eval()
 
 
 def refuse_faults(

@@ -1,5 +1,6 @@
 """Whisper, through transformers, with its prompt fixed to transcribing one language."""
 
+import copy
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -67,6 +68,9 @@ class Whisper(Seq2SeqModel):
 
     def files(self) -> dict[str, bytes]:
         return whisper_files(self.network, self.processor)
+
+    def rebuilt(self) -> nn.Module:
+        return nn.ModuleDict({"network": type(self.network)(copy.deepcopy(self.network.config))})
 
     @property
     def heads(self) -> list[str]:

@@ -1,6 +1,6 @@
 """Word and character error rates, pooled over a corpus."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -88,15 +88,27 @@ class Scores:
 
 
 def score(
-    references: Sequence[str], hypotheses: Sequence[str], failed: int = 0, cut_short: int = 0
+    references: str | Iterable[str], hypotheses: str | Iterable[str], failed: int = 0, cut_short: int = 0
 ) -> Scores:
-    """Score hypotheses against references. `failed` of them are empty because their clips failed."""
+    """Score one hypothesis or many. `failed` of them are empty because their clips failed."""
+    references, hypotheses = _texts(references, "references"), _texts(hypotheses, "hypotheses")
+    if len(references) != len(hypotheses):
+        raise UserError(
+            f"There are {len(references)} references and {len(hypotheses)} hypotheses. Pair them."
+        )
     words, characters = {}, {}
     for form, rewrite in FORMS.items():
         said, heard = list(map(rewrite, references)), list(map(rewrite, hypotheses))
         words[form] = Errors.counted(jiwer.process_words(said, heard))
         characters[form] = Errors.counted(jiwer.process_characters(said, heard))
     return Scores(words, characters, len(references), failed, cut_short)
+
+
+def _texts(given: str | Iterable[str], name: str) -> list[str]:
+    texts = [given] if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
+    if kinds := {type(each).__name__ for each in texts if not isinstance(each, str)}:
+        raise UserError(f"The {name} hold a {min(kinds)}. Give strings, such as each transcript's text.")
+    return texts
 
 
 def score_file(path: Path) -> Scores:

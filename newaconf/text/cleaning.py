@@ -6,7 +6,7 @@ from typing import Self
 
 import regex
 
-from newaconf.text.normalise import MAX_WORD_CHARACTERS, TextConfig, foreign_characters, normalise
+from newaconf.text.normalise import EYELASH_RA, MAX_WORD_CHARACTERS, TextConfig, foreign_characters
 from newaconf.text.tokenizer import TAG, WORD_START
 
 DANDA = "।"
@@ -27,18 +27,21 @@ class Spelling:
 
     config: TextConfig = TextConfig()
     alphabet: frozenset[str] | None = None
+    pieces: frozenset[str] = frozenset()
 
     @classmethod
     def of_model(cls, config: TextConfig, pieces: Sequence[str]) -> Self:
         written = [piece for piece in pieces if not TAG.fullmatch(piece)]
         letters = [character for character in "".join(written) if character.isalpha()]
         if 2 * len(_DEVANAGARI.findall("".join(letters))) >= len(letters):
-            return cls(config)
-        return cls(config, frozenset(" " + "".join(written).replace(WORD_START, "")))
+            return cls(config, None, frozenset(pieces))
+        return cls(config, frozenset(" " + "".join(written).replace(WORD_START, "")), frozenset(pieces))
 
     def write(self, text: str) -> str:
         """The text as a training target, and in the model's letter case if it has only one."""
-        text = normalise(text, keep_punctuation=self.config.keep_punctuation)
+        text = self.config.normalise(text, self.pieces)
+        if self.config.normalisation > 1 and "र" in self.pieces and EYELASH_RA not in self.pieces:
+            text = text.replace(EYELASH_RA, "र")
         if self.alphabet and not any(map(str.isupper, self.alphabet)):
             return text.lower()
         if self.alphabet and not any(map(str.islower, self.alphabet)):

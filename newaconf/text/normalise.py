@@ -2,12 +2,15 @@
 
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
+from typing import Literal
 
 import regex
 
 VISARGA = "\u0903"
+APOSTROPHE = "\u02bc"  # A letter, unlike those that a keyboard gives.
+EYELASH_RA = "\u0931"
 # Searching for a word and comparing two both cost the square of its length.
 MAX_WORD_CHARACTERS = 1000
 
@@ -19,14 +22,55 @@ _COLON_FOR_VISARGA = regex.compile(rf"(?<=[\p{{Devanagari}}&&[\p{{L}}\p{{M}}]--{
 _PUNCTUATION = regex.compile(r"\p{P}")
 # SentencePiece reserves these for the word boundary and the unknown piece, so neither could be decoded.
 _RESERVED = regex.compile(r"[\u2581\u2585]")
-_FOREIGN = regex.compile(r"[\p{N}[^\p{Devanagari}\p{P}\s]]", regex.V1)
+_FOREIGN = regex.compile(rf"[\p{{N}}[^\p{{Devanagari}}\p{{P}}\s{APOSTROPHE}]]", regex.V1)
+
+# What is longer, or has the IPA's own letters, is speech in a phonetician's brackets.
+_TAG_TEXT = r"[^\[\]<>{}ŋ\u0250-\u02ff]{1,50}"
+_TAG = regex.compile(rf"\[{_TAG_TEXT}\]|\{{{_TAG_TEXT}\}}|<(?!\s){_TAG_TEXT}(?<!\s)>|%[A-Za-z_]+%")
+_JOINED_RA = regex.compile(r"र(?:\u094d+\u200d+|\u200d+\u094d+)(?=[क-ह])")
+_DOUBLED_MARK = regex.compile(r"([\p{Devanagari}&&\p{M}])\1+", regex.V1)
+# Each pair looks like its one character.
+_SPLIT_SIGNS = {"ाे": "ो", "ाै": "ौ", "ाॅ": "ॉ", "ाॆ": "ॊ", "ेा": "ो", "ैा": "ौ"}
+_SPLIT_LETTERS = {
+    **{"अा": "आ", "अो": "ओ", "अौ": "औ", "अॉ": "ऑ", "अॊ": "ऒ", "अॅ": "ॲ", "अॆ": "ऄ"},
+    **{"आे": "ओ", "आै": "औ", "आॅ": "ऑ", "आॆ": "ऒ", "एे": "ऐ", "एॅ": "ऍ", "एॆ": "ऎ"},
+    **{"उु": "ऊ", "ऋृ": "ॠ", "र्इ": "ई"},
+}
+
+_KEYBOARD_APOSTROPHES = "'’"
+_LETTER = r"[\p{L}\p{M}]"
+_INSIDE_A_WORD = regex.compile(rf"(?<={_LETTER})['’](?={_LETTER})")
+_AFTER_A_WORD = regex.compile(rf"(?<=\S)['’](?!{_LETTER})")
+_BEFORE_A_QUOTATION = regex.compile(r"(?=‘|(?<![\w'’])'\w)")
+# In Latin text, a straight mark that begins a word and is never closed is an elision: 'cause I don't.
+_OPENING = regex.compile(r"‘|'(?!\p{Latin})")
+_LAST_IN_ITS_WORD = regex.compile(r"(?<=\w)['’](?=\w)(?![^\s'’]*+['’])")
 
 
 @dataclass(frozen=True)
 class TextConfig:
-    """How transcripts become training targets."""
+    """How transcripts become training targets.
+
+    A model keeps the `normalisation` that it was trained with. The first has no rules for tags,
+    apostrophes, typed dandas or two spellings of one sign.
+    """
 
     keep_punctuation: bool = False
+    normalisation: Literal[1, 2] = 2
+
+    def normalise(self, text: str, pieces: Container[str] = ()) -> str:
+        """A model whose `pieces` have only a keyboard's apostrophe goes on writing that."""
+        is_current = self.normalisation > 1
+        if is_current:
+            text = _JOINED_RA.sub(f"{EYELASH_RA}\u094d", _TAG.sub(" ", text))
+        # Joiners go first: one may hide a colon from its letter, or keep a nukta from composing.
+        text = raw(_UNSPOKEN.sub("", _RESERVED.sub(" ", text)))
+        text = _COLON_FOR_VISARGA.sub(VISARGA, text)
+        if is_current:
+            text = _mark_apostrophes(_unify_signs(text).replace("||", "॥").replace("|", "।"))
+        text = raw(text if self.keep_punctuation else _PUNCTUATION.sub(" ", text))
+        own = next((each for each in APOSTROPHE + _KEYBOARD_APOSTROPHES if each in pieces), APOSTROPHE)
+        return text.replace(APOSTROPHE, own) if is_current else text
 
 
 def raw(text: str) -> str:
@@ -41,10 +85,7 @@ def punctuation_insensitive(text: str) -> str:
 
 def normalise(text: str, *, keep_punctuation: bool = False) -> str:
     """The form of training targets: what can be heard, in one spelling."""
-    # Joiners go first: one may hide a colon from its letter, or keep a nukta from composing.
-    text = raw(_UNSPOKEN.sub("", _RESERVED.sub(" ", text)))
-    text = _COLON_FOR_VISARGA.sub(VISARGA, text)
-    return raw(text if keep_punctuation else _PUNCTUATION.sub(" ", text))
+    return TextConfig(keep_punctuation).normalise(text)
 
 
 def has_punctuation(text: str) -> bool:
@@ -54,3 +95,23 @@ def has_punctuation(text: str) -> bool:
 def foreign_characters(texts: Iterable[str]) -> Counter[str]:
     """Count the digits, symbols and letters of other scripts in normalised texts."""
     return Counter(character for text in texts for character in _FOREIGN.findall(text))
+
+
+def _unify_signs(text: str) -> str:
+    for table in (_SPLIT_SIGNS, _SPLIT_LETTERS):
+        text = _DOUBLED_MARK.sub(r"\1", text)
+        for split, whole in table.items():
+            text = text.replace(split, whole)
+    return text
+
+
+def _mark_apostrophes(text: str) -> str:
+    """Those inside a word become letters, but for one that closes a quotation before a suffix: ‘नेपाल’मा."""
+    if not _INSIDE_A_WORD.search(text):
+        return text
+    marked = []
+    for part in _BEFORE_A_QUOTATION.split(text):
+        is_unclosed = _OPENING.match(part) and not _AFTER_A_WORD.search(part)
+        cut = closing.end() if is_unclosed and (closing := _LAST_IN_ITS_WORD.search(part)) else 0
+        marked += [_INSIDE_A_WORD.sub(APOSTROPHE, each) for each in (part[:cut], part[cut:])]
+    return "".join(marked)

@@ -7,7 +7,10 @@ import torch
 import newaconf
 from newaconf.errors import UserError
 from newaconf.model.folder import load_model, save_model
+from newaconf.text.tokenizer import Tokenizer
 from tests.helpers import snapshot, tiny_model
+from tests.hub_ctcs import tiny_ctc
+from tests.whispers import tiny_whisper
 
 
 @pytest.fixture
@@ -71,3 +74,33 @@ def test_cut_off_weights_are_refused(folder):
 def test_an_experiment_folder_points_to_its_model(folder):
     with pytest.raises(UserError, match=r"Its model is .*model"):
         newaconf.load(folder.parent)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda model: setattr(model, "ctc_head", torch.nn.Linear(32, 99)), "ctc_head.weight is"),
+        (lambda model: setattr(model, "tokenizer", Tokenizer.from_pieces(["<unk>", "a"])), "do not fit"),
+        (lambda model: model.add_module("probe", torch.nn.Linear(2, 2)), "no place for: probe"),
+        (lambda model: model.encoder.layers.pop(-1), "lacks tensors"),
+        (lambda model: model.ctc_head.bias.data.fill_(torch.nan), "NaN"),
+    ],
+)
+def test_a_model_that_would_not_load_again_is_not_written(folder, change, message):
+    before, model = snapshot(folder), load_model(str(folder))
+    change(model)
+    with pytest.raises(UserError, match=message):
+        save_model(model, str(folder), overwrite=True)
+    assert snapshot(folder) == before
+
+
+def test_a_transformers_model_leaves_no_file_beside_the_one_that_replaces_it(tmp_path):
+    tiny_ctc(tmp_path / "ctc")
+    tiny_whisper(tmp_path / "whisper")
+    whisper = load_model(tmp_path / "whisper")
+    save_model(whisper, tmp_path / "alone")
+    save_model(whisper, tmp_path / "ctc", overwrite=True)
+    assert snapshot(tmp_path / "ctc") == snapshot(tmp_path / "alone")
+    whisper.network.get_decoder().layers.pop(-1)
+    with pytest.raises(UserError, match="lacks tensors"):
+        save_model(whisper, tmp_path / "cut")

@@ -3,6 +3,7 @@ import random
 
 import pytest
 
+from newaconf.errors import UserError
 from newaconf.scoring.rates import score
 from tests.helpers import write_jsonl
 
@@ -70,3 +71,12 @@ def test_what_cannot_be_scored_is_one_message(cli, tmp_path, rows, message):
     outcome = cli("score", write_jsonl(tmp_path / "hyp.jsonl", rows))
     assert (outcome.status, outcome.out) == (1, "")
     assert message in outcome.err
+
+
+def test_two_strings_are_one_pair_and_other_mistakes_are_named():
+    assert score("the cat sat", "the cat sit").wer == pytest.approx(100 / 3)
+    assert score(iter(["the cat sat"]), "the cat").utterances == 1
+    with pytest.raises(UserError, match="2 references and 1 hypotheses"):
+        score(["a", "b"], "ab")
+    with pytest.raises(UserError, match="hold a NoneType"):
+        score(["a"], [None])

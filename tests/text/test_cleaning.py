@@ -13,7 +13,7 @@ def test_sentences_end_at_dandas_but_not_at_abbreviations():
     [
         ("जित: छें, “वने\u200c” माः।", None),
         ("दं २००१", "digits"),
-        ("दु[1]", "digits"),
+        ("दु[1]", None),
         ("इथेका (Ithaca) 2", "another script"),
         ("क = ख", "symbols"),
         ("* । *", "no words"),
