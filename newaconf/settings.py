@@ -89,7 +89,21 @@ def merge(base: Any, top: Any) -> Any:
 
 
 def as_dict(settings: Any) -> dict[str, Any]:
-    return dataclasses.asdict(settings)
+    values = {name: getattr(settings, name) for name in _keys(settings)}
+    return {name: as_dict(each) if dataclasses.is_dataclass(each) else each for name, each in values.items()}
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """From sections to keys such as `optimiser.name`."""
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
+    return flat
+
+
+def _keys(kind: Any) -> list[str]:
+    """A field that takes no part in comparisons is not a setting."""
+    return [field.name for field in dataclasses.fields(kind) if field.compare]
 
 
 def require(condition: bool, message: str) -> None:
@@ -133,7 +147,7 @@ def _convert(kind: Any, value: Any, key: str) -> Any:
 
 def _convert_section(kind: Any, values: Any, key: str) -> Any:
     require(isinstance(values, Mapping), f"{repr(key) if key else 'it'} must hold 'key: value' settings.")
-    kinds = get_type_hints(kind)
+    kinds = {name: hint for name, hint in get_type_hints(kind).items() if name in _keys(kind)}
     prefix = f"{key}." if key else ""
     for name in values:
         if name not in kinds:

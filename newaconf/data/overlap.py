@@ -47,5 +47,7 @@ def _size(path: Path) -> int | None:
 
 
 def _overlap(*pair: Clip) -> bool:
+    if None not in (channels := {clip.channel for clip in pair}) and len(channels) > 1:
+        return False
     stop = min(math.inf if clip.duration is None else clip.offset + clip.duration for clip in pair)
     return stop - max(clip.offset for clip in pair) > _ROUNDING_SECONDS

@@ -113,6 +113,8 @@ def _notes(name: str, folder: Path, outcomes: Mapping[str, _Outcome]) -> Iterato
     if run and not run["finished"]:
         done = f"{run['epochs']} of {run['planned_epochs']} epochs"
         yield f"{title} is **unfinished**: {done}. Run again to resume."
+    if run and run["best_epoch"] == 0:
+        yield f"{title}: no epoch beat the model that it started from, so that is scored here."
     if run and run["skipped_clips"]:
         yield f"{title}: {run['skipped_clips']} clips could not be used; see experiments/{name}/unused.jsonl."
     if name == _PSEUDO and _BASELINE in outcomes:

@@ -18,7 +18,7 @@ _RATES = ("cer", "wer", "pi_cer", "pi_wer")
 
 
 def best_transcripts(experiment: Path) -> Path:
-    """The test transcripts of the trained system with the lowest dev CER."""
+    """The test transcripts of the system with the lowest dev CER."""
     return _transcripts(experiment, *_best(experiment), "test")
 
 
@@ -68,14 +68,14 @@ def _transcripts(experiment: Path, system: str, head: str, split: str) -> Path:
 
 
 def _best(experiment: Path) -> tuple[str, str]:
-    trained = [
+    decoded = [
         (system, head)
-        for system, head in product(("model", "fused"), get_args(Head))
+        for system, head in product(("model", "fused", "pretrained"), get_args(Head))
         if all(_transcripts(experiment, system, head, split).is_file() for split in ("dev", "test"))
     ]
-    if not trained:
+    if not decoded:
         raise UserError(f"{experiment} has no test transcripts. Run the recipe with --stage 5 first.")
-    return min(trained, key=lambda each: score_file(_transcripts(experiment, each[0], each[1], "dev")).cer)
+    return min(decoded, key=lambda each: score_file(_transcripts(experiment, each[0], each[1], "dev")).cer)
 
 
 def _row(system: str, head: str, split: str, scores: Scores) -> str:

@@ -1,7 +1,7 @@
 """The settings of a training run: defaults, then a preset or YAML file, then `--set`."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
@@ -126,6 +126,8 @@ class TrainConfig:
 
     A batch holds at most `batch_seconds` of audio, padding included, and at most `batch_clips` clips.
     The gradients of `accumulate` batches make one step. Unset, `epochs` follows the size of the corpus.
+
+    `given` are the keys that `load_config` was told to set. A family's own defaults never replace those.
     """
 
     head: Literal["ctc", "rnnt", "hybrid"] | None = None
@@ -154,6 +156,7 @@ class TrainConfig:
     frontend: FrontendConfig = FrontendConfig()
     encoder: EncoderConfig = EncoderConfig()
     transducer: TransducerConfig = TransducerConfig()
+    given: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
 
     def __post_init__(self) -> None:
         require_at_least(1, self, "epochs", "batch_seconds", "batch_clips", "accumulate", "whisper_seconds")
@@ -177,6 +180,16 @@ class TrainConfig:
             "The cache makes its own fixed copies. Set 'cache.copies' in place of 'augmentation.static'.",
         )
 
+    def over(self, defaults: "TrainConfig") -> "TrainConfig":
+        """`defaults`, with the settings that were given or changed here."""
+        mine, plain = (settings.flatten(settings.as_dict(each)) for each in (self, TrainConfig()))
+        chosen = (
+            _nested(key, value) for key, value in mine.items() if key in self.given or value != plain[key]
+        )
+        return settings.build(
+            TrainConfig, reduce(settings.merge, chosen, settings.as_dict(defaults)), "config"
+        )
+
     def stages(self, layers: int) -> list[Self]:
         """The settings of each stage of a run, for an encoder of so many layers."""
         if not self.unfreeze.epochs:
@@ -194,7 +207,7 @@ class TrainConfig:
 
 def load_config(
     name: str = "default",
-    assignments: Iterable[str] = (),
+    assignments: str | Iterable[str] = (),
     *,
     fine_tuning: bool,
     whisper: bool = False,
@@ -219,7 +232,7 @@ def load_config(
             )
         changes = _read(Path(name))
         sources.append(name)
-    if assignments := list(assignments):
+    if assignments := [assignments] if isinstance(assignments, str) else list(assignments):
         sources.append("--set")
     for assignment in assignments:
         changes = settings.merge(changes, _parse_assignment(assignment))
@@ -230,7 +243,7 @@ def load_config(
     for section in _SHAPE_SECTIONS:
         if fine_tuning and section in changes:
             raise UserError(f"{source}: '{section}' shapes a new model. Remove it, or train from scratch.")
-    return config
+    return replace(config, given=frozenset(settings.flatten(settings.as_dict(config) if preset else changes)))
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -242,7 +255,10 @@ def _read(path: Path) -> dict[str, Any]:
 def _parse_assignment(assignment: str) -> dict[str, Any]:
     key, equals, text = assignment.partition("=")
     require(bool(equals), f"--set {assignment}: write it as key=value, such as optimiser.learning_rate=1e-4.")
-    value = settings.parse_yaml(text, f"--set {assignment}")
-    for name in reversed(key.strip().split(".", _MAX_KEY_PARTS)):
+    return _nested(key.strip(), settings.parse_yaml(text, f"--set {assignment}"))
+
+
+def _nested(key: str, value: Any) -> dict[str, Any]:
+    for name in reversed(key.split(".", _MAX_KEY_PARTS)):
         value = {name: value}
     return value

@@ -11,7 +11,6 @@ from torch.nn import functional
 
 from newaconf.decode.greedy import decode_greedily
 from newaconf.model.base import CtcModel, Mask
-from newaconf.model.config import Head
 from newaconf.model.padding import Encoded, pad
 from newaconf.model.spec_augment import spec_augment
 from newaconf.recognizer import Recognizer
@@ -58,7 +57,8 @@ class CtcTask(Task):
         return losses
 
     def targets(self, text: str) -> Targets:
-        return np.array(self.model.tokenizer.encode(text), np.int32)
+        tokenizer = self.model.tokenizer
+        return np.array(tokenizer.encode(self.config.text.normalise(text, tokenizer.pieces)), np.int32)
 
     def why_unfit(self, samples: int, targets: Targets) -> str | None:
         model = self.model
@@ -92,6 +92,3 @@ class CtcTask(Task):
 
     def _encode_cached(self, states: Tensor, lengths: Tensor, mask: Mask | None = None) -> Encoded:
         return self.model.encode_upper(states.float(), lengths, cast(int, self.cached_layers), mask)
-
-    def prefer(self, head: str) -> None:
-        self.model.prefer(cast(Head, head))

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from newaconf.audio.read import AudioError, Clip
 from newaconf.data.manifest import read_manifest
+from newaconf.data.overlap import overlapping
 from newaconf.errors import UserError
 from newaconf.model.danda import DANDA, pool
 from newaconf.model.network import Model
@@ -34,6 +35,10 @@ def fit_danda(recognizer: Recognizer, train_manifest: Path, dev_manifest: Path) 
     """A clip's label is whether its transcript ends in a danda. The threshold is chosen on dev."""
     model = recognizer.model.as_a(Model, "A danda head")
     manifests = {path: _labels(path) for path in (train_manifest, dev_manifest)}  # Fail before encoding.
+    if any(overlapping(*([clip for clip, _ in manifests[path]] for path in (train_manifest, dev_manifest)))):
+        raise UserError(
+            f"{train_manifest} shares audio with {dev_manifest}. Take those clips out of one of them."
+        )
     (features, labels), (dev_features, dev_labels) = (
         _pooled(recognizer, path, manifests[path]) for path in (train_manifest, dev_manifest)
     )

@@ -5,18 +5,17 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from newaconf.audio.augment import Augmenter
 from newaconf.audio.noise import Noise
-from newaconf.model.padding import pad
 from newaconf.read_ahead import read_ahead
 from newaconf.train.examples import Corpus
 from newaconf.train.processes import Processes
 from newaconf.train.task import Batch, Targets, Task
 
-_HOST = torch.device("cpu")
 # On a CPU the step itself has a use for every core.
 _THREADS_FOR_A_GPU = 4
 
@@ -45,9 +44,15 @@ class Dataset(ABC):
         """That of one of the corpus's dev clips."""
 
     def steps(self, planned: Sequence[list[list[int]]], epoch: int, processes: Processes) -> Iterator[Step]:
-        """The steps that `Schedule.steps` planned, each made ready while the one before it runs."""
-        threads = _THREADS_FOR_A_GPU if processes.device.type == "cuda" else 1
-        return read_ahead(partial(self._step, epoch, processes), planned, threads)
+        """The steps that `Schedule.steps` planned, each made ready while the one before it runs.
+
+        On a CPU, a second thread must not compute with torch: OpenMP would count more threads than cores,
+        and put the step's own to sleep between operations. So cached states are prepared in turn.
+        """
+        make = partial(self._step, epoch, processes)
+        if processes.device.type == "cuda":
+            return read_ahead(make, planned, _THREADS_FOR_A_GPU)
+        return map(make, planned) if self.cached else read_ahead(make, planned, 1)
 
     def _step(self, epoch: int, processes: Processes, batches: list[list[int]]) -> Step:
         pinned = processes.device.type == "cuda"
@@ -58,9 +63,18 @@ class Dataset(ABC):
 
 def collate(items: Sequence[tuple[Tensor, Targets]], *, cached: bool, pinned: bool = False) -> Batch:
     inputs, targets = zip(*items, strict=True)
-    tensors = (*pad(inputs, _HOST), *pad([torch.from_numpy(each).long() for each in targets], _HOST))
+    tensors = (*_pad([each.numpy() for each in inputs]), *_pad([each.astype(np.int64) for each in targets]))
     padded, lengths, pieces, counts = (each.pin_memory() if pinned else each for each in tensors)
     return Batch(padded, lengths, pieces, counts, cached)
+
+
+def _pad(sequences: Sequence[np.ndarray]) -> tuple[Tensor, Tensor]:
+    """From arrays [time, ...] to [batch, longest, ...] and lengths [batch], without torch's threads."""
+    lengths = list(map(len, sequences))
+    padded = np.zeros((len(sequences), max(lengths), *sequences[0].shape[1:]), sequences[0].dtype)
+    for row, sequence in zip(padded, sequences, strict=True):
+        row[: len(sequence)] = sequence
+    return torch.from_numpy(padded), torch.tensor(lengths)
 
 
 class AudioDataset(Dataset):

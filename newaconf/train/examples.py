@@ -1,18 +1,22 @@
 """The clips of a run, each read and checked before the first step."""
 
+import hashlib
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
 
-from newaconf.audio.read import AudioError, Clip
+from newaconf.audio.read import AudioError, Clip, Samples
 from newaconf.data.manifest import Utterance
+from newaconf.data.overlap import overlapping
 from newaconf.progress import track
 from newaconf.read_ahead import read_ahead
-from newaconf.text.normalise import normalise
 from newaconf.train.audio_store import AudioStore
 from newaconf.train.config import TrainConfig
 from newaconf.train.task import Targets, Task
+
+IN_DEV = "it shares audio with a dev clip, whose score would be too good if it were trained on"
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,26 +45,34 @@ class Corpus:
 def load_corpus(
     train: Sequence[Utterance], dev: Sequence[Utterance], task: Task, audio: AudioStore
 ) -> Corpus:
-    corpus, config = Corpus(audio), task.config
-    for utterance, samples in _measure(train, audio):
-        targets = task.targets(normalise(utterance.text, keep_punctuation=config.text.keep_punctuation))
-        if isinstance(samples, str):
-            corpus.skip(utterance, "train", samples)
-        elif fault := _why_left_out(samples / audio.sample_rate, targets, config) or task.why_unfit(
-            samples, targets
-        ):
-            corpus.skip(utterance, "train", f"{utterance.clip}: {fault}")
-        else:
-            corpus.train.append(Example(utterance.clip, samples / audio.sample_rate, targets))
-
-    for utterance, samples in _measure(dev, audio):
+    corpus = Corpus(audio)
+    dev_sounds: dict[int, set[bytes]] = defaultdict(set)  # By length, so that few clips need hashing.
+    for utterance, samples in _read(dev, audio):
         if isinstance(samples, str):
             corpus.skip(utterance, "dev", samples)
-        elif fault := task.why_inaudible(samples):
+        elif fault := task.why_inaudible(len(samples)):
             corpus.skip(utterance, "dev", f"{utterance.clip}: {fault}")
         else:
             corpus.dev.append(utterance)
+            dev_sounds[len(samples)].add(_hash(samples))
+
+    in_dev = overlapping([each.clip for each in train], [each.clip for each in corpus.dev])
+    for (utterance, samples), overlaps in zip(_read(train, audio), in_dev, strict=True):
+        if isinstance(samples, str):
+            corpus.skip(utterance, "train", samples)
+            continue
+        targets, seconds = task.targets(utterance.text), len(samples) / audio.sample_rate
+        if overlaps or (len(samples) in dev_sounds and _hash(samples) in dev_sounds[len(samples)]):
+            corpus.skip(utterance, "train", f"{utterance.clip}: {IN_DEV}")
+        elif fault := _why_left_out(seconds, targets, task.config) or task.why_unfit(len(samples), targets):
+            corpus.skip(utterance, "train", f"{utterance.clip}: {fault}")
+        else:
+            corpus.train.append(Example(utterance.clip, seconds, targets))
     return corpus
+
+
+def _hash(samples: Samples) -> bytes:
+    return hashlib.sha256(samples.tobytes()).digest()
 
 
 def _why_left_out(seconds: float, targets: Targets, config: TrainConfig) -> str | None:
@@ -72,13 +84,13 @@ def _why_left_out(seconds: float, targets: Targets, config: TrainConfig) -> str 
     return None
 
 
-def _measure(utterances: Sequence[Utterance], audio: AudioStore) -> Iterator[tuple[Utterance, int | str]]:
-    """Each utterance with the number of its samples, or with the reason why it has none."""
+def _read(utterances: Sequence[Utterance], audio: AudioStore) -> Iterator[tuple[Utterance, Samples | str]]:
+    """Each utterance with its samples, or with the reason why it has none."""
 
-    def measure(utterance: Utterance) -> tuple[Utterance, int | str]:
+    def read(utterance: Utterance) -> tuple[Utterance, Samples | str]:
         try:
-            return utterance, len(audio.read(utterance.clip))
+            return utterance, audio.read(utterance.clip)
         except AudioError as error:
             return utterance, str(error)
 
-    return track(read_ahead(measure, utterances, torch.get_num_threads()), "Reading audio", len(utterances))
+    return track(read_ahead(read, utterances, torch.get_num_threads()), "Reading audio", len(utterances))

@@ -24,13 +24,14 @@ from newaconf.model.folder import family_of
 from newaconf.port.source import locate, open_model
 from newaconf.settings import require
 from newaconf.train.audio_store import AudioStore
+from newaconf.train.checkpoints import Checkpointer
 from newaconf.train.config import TrainConfig, load_config
 from newaconf.train.curves import Dashboard, check_installed, dashboard
-from newaconf.train.examples import Corpus, load_corpus
+from newaconf.train.examples import IN_DEV, Corpus, load_corpus
 from newaconf.train.loop import Loop
 from newaconf.train.processes import Processes, joined
 from newaconf.train.run_folder import RunFolder, Settings, Summary
-from newaconf.train.start import starting_task
+from newaconf.train.start import starting_task, untouched_task
 from newaconf.train.task import Task
 from newaconf.train.transducer_loss import check_torchaudio
 
@@ -53,7 +54,7 @@ def train(
     out: Location,
     config: TrainConfig | str | None = None,
     *,
-    changes: Sequence[str] = (),
+    changes: str | Sequence[str] = (),
     init: Location | None = None,
     language: str | None = None,
     tokenizer: Location | None = None,
@@ -65,7 +66,10 @@ def train(
 ) -> Summary:
     """Train in the folder `out`, or resume there, and leave the epoch that is best on dev in `out/model`.
 
-    `config` and `changes` are the command's --config and --set. A `TrainConfig` is taken as it is.
+    If no epoch beats `init` on dev, `out/model` is that model.
+
+    `config` and `changes` are the command's --config and --set. What a `TrainConfig` leaves at its
+    default is the default of the model's family.
     Without `tokenizer`, a run from `init` keeps that model's and a run from scratch learns its own.
     `noise` is a folder of recordings, which augmentation then adds in place of Gaussian noise.
     """
@@ -80,6 +84,7 @@ def train(
         clips = _read_clips(train_manifest, dev_manifest, noise)
         pretrained = None if source is None else open_model(source, language=language)
         task, chosen, inputs = _starting_point(folder, clips, wanted, pretrained, tokenizer, processes)
+        untouched = untouched_task(task, pretrained)
         del pretrained
         require(
             chosen.config.augmentation.adds_noise or not clips.noises,
@@ -102,6 +107,7 @@ def train(
         del clips
         _check_usable(corpus, dev_manifest, processes)
 
+        resuming = resuming and folder.has_same_dev(corpus.skipped, overwrite=overwrite)
         processes.gather(None)  # All have looked at the folder before the first changes it.
         if resuming:
             processes.first(lambda: write_atomically(folder.skipped, to_json_lines(corpus.skipped)))
@@ -111,10 +117,23 @@ def train(
             dashboard(log_to if processes.rank == 0 else None, folder.path, settings.as_dict(chosen.config))
         )
         with _explaining_lack_of_memory(folder):
-            loop = Loop(task.to(processes.device), corpus, added_noise, folder, processes)
+            reopen = source and untouched and partial(_reopen, source, language, inputs["pretrained model"])
+            checkpointer = Checkpointer(task.to(processes.device), folder, reopen)
+            loop = Loop(task, untouched, corpus, added_noise, checkpointer, processes)
+            del untouched
             if resuming:
                 loop.resume()
             return loop.train_until(deadline, log)
+
+
+def _reopen(source: Path, language: str | None, fingerprint: str) -> AcousticModel:
+    """Training changes the weights in memory, and a second copy would not fit a laptop's."""
+    model = open_model(source, language=language)
+    require(
+        model.fingerprint() == fingerprint,
+        f"No epoch beat {source}, but that has changed since the run began. Put it back, and run again.",
+    )
+    return model
 
 
 def _check_not_replaced(init: Location | None, folder: RunFolder) -> None:
@@ -135,15 +154,15 @@ def _read_clips(train: Location | Sequence[Location], dev: Location, noise: Loca
 
 
 def _wanted_settings(
-    config: TrainConfig | str, changes: Sequence[str], source: Path | None, device: torch.device
+    config: TrainConfig | str, changes: str | Sequence[str], source: Path | None, device: torch.device
 ) -> Settings:
     family = source and family_of(source)
     preset = family.preset(device) if family else None
     load = partial(load_config, fine_tuning=source is not None, default=preset)
     if isinstance(config, str):
         return Settings(load(config, changes), load())
-    require(not changes, "A TrainConfig is taken as it is. Give 'changes' a preset or a YAML file to change.")
-    return Settings(config, load())
+    require(not changes, "'changes' go with a preset or a YAML file. Make them in the TrainConfig itself.")
+    return Settings(config.over(load()) if preset else config, load())
 
 
 def _starting_point(
@@ -194,6 +213,8 @@ def _check_usable(corpus: Corpus, dev_manifest: Location, processes: Processes) 
         logger.warning(
             "%d clips cannot be used; unused.jsonl in the run's folder lists them.", len(corpus.skipped)
         )
+    if shared := sum(str(row["error"]).endswith(IN_DEV) for row in corpus.skipped):
+        logger.warning("Leaving out %d training clips that share audio with %s.", shared, dev_manifest)
     require(bool(corpus.train), "No training clip can be trained on, for the reasons above.")
     require(bool(corpus.dev), f"No clip of {dev_manifest} can be read.")
     require(len(corpus.train) >= processes.count, "There are more processes than clips. Lower --nproc.")

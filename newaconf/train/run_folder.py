@@ -3,7 +3,7 @@
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, dataclass, field, is_dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ import filelock
 import torch
 
 from newaconf import settings
+from newaconf.data.manifest import read_rows
 from newaconf.errors import UserError, first_few
 from newaconf.files import (
     read_json,
@@ -20,16 +21,17 @@ from newaconf.files import (
     to_json_lines,
     write_atomically,
 )
-from newaconf.model.storage import CONFIG_FILE, TOKENIZER_FILE, WEIGHTS_FILE
+from newaconf.model.storage import (
+    CONFIG_FILE,
+    TOKENIZER_FILE,
+    TRANSFORMERS_FILES,
+    WEIGHTS_FILE,
+    from_format_1,
+)
 from newaconf.port.torch_file import TorchFile
 from newaconf.train.config import TrainConfig
 
-FORMAT_VERSION = 1
-# Ours, and those that transformers writes for a CTC model.
-_MODEL_FILES = (
-    *(CONFIG_FILE, WEIGHTS_FILE, TOKENIZER_FILE, "vocab.json", "tokenizer.json", "added_tokens.json"),
-    *("tokenizer_config.json", "processor_config.json", "preprocessor_config.json"),
-)
+FORMAT_VERSION = 2
 # The first runs did not record their defaults. With --init they were TrainConfig's, and without it these.
 _FIRST_SCRATCH_DEFAULTS = {
     "intermediate_ctc_weight": 0.3,
@@ -64,17 +66,19 @@ class Progress:
     seconds: float = 0.0
     losses: list[float | None] = field(default_factory=list)
     epochs: list[dict[str, Any]] = field(default_factory=list)
-    start: dict[str, Any] | None = None  # The scores before the first step, as epoch 0.
+    start: dict[str, Any] | None = None  # The scores of the untouched model, as epoch 0.
 
     def best(self, rate: str) -> dict[str, Any] | None:
         """The metrics of the epoch with the lowest dev `rate`. Of equals, the one that trained longest."""
-        scored = [*([self.start] if self.start else ()), *self.epochs]
-        return min(reversed(scored), key=lambda metrics: metrics[f"dev_{rate}"], default=None)
+        return min(reversed(self.epochs), key=lambda metrics: metrics[f"dev_{rate}"], default=None)
 
 
 @dataclass(frozen=True)
 class Summary:
-    """What the run's `model` folder holds. An unfinished run was stopped by its time limit."""
+    """What the run's `model` folder holds. An unfinished run was stopped by its time limit.
+
+    `best_epoch` is 0 if that is the model which the run started from.
+    """
 
     finished: bool
     epochs: int
@@ -151,13 +155,26 @@ class RunFolder:
         self, chosen: Settings, inputs: Mapping[str, Any], skipped: Sequence[Mapping[str, Any]]
     ) -> None:
         """Start a new run. An earlier one stays whole until this one has saved something."""
-        identity = {"settings": asdict(chosen.config), "defaults": asdict(chosen.defaults), "inputs": inputs}
+        config, defaults = map(settings.as_dict, chosen)
+        identity = {"settings": config, "defaults": defaults, "inputs": inputs}
         self._first_files = {
             self._identity: to_json({"format_version": FORMAT_VERSION, **identity}),
             self.skipped: to_json_lines(skipped),
         }
         if not self._holds_work():
             self._take_over()
+
+    def has_same_dev(self, skipped: Sequence[Mapping[str, Any]], *, overwrite: bool) -> bool:
+        """Another release or machine may skip other clips. Starting again for that needs `overwrite`."""
+        before = [row for _, row in read_rows(self.skipped)] if self.skipped.is_file() else skipped
+        then, now = (sum(row.get("split") == "dev" for row in rows) for rows in (before, skipped))
+        if then != now and not overwrite:
+            raise UserError(
+                f"{now} dev clips cannot be used now, against {then} when this run began, so new epochs "
+                f"cannot be compared with its earlier ones. {self.how_to_change_settings} "
+                "Or start again with --overwrite."
+            )
+        return then == now
 
     def save(self, progress: Progress, state: Mapping[str, Any]) -> None:
         with replacing(self.last) as partial:
@@ -204,7 +221,8 @@ class RunFolder:
         """Remove an earlier run. Files that a run does not write are left alone."""
         for path in (self._identity, self._summary, self.last, self.best_changes, self.metrics, self.curves):
             path.unlink(missing_ok=True)
-        for name in (*_MODEL_FILES, *(path.name for path in self.best.glob("*"))):
+        written = (CONFIG_FILE, WEIGHTS_FILE, TOKENIZER_FILE, *TRANSFORMERS_FILES)
+        for name in (*written, *(path.name for path in self.best.glob("*"))):
             (self.model / name).unlink(missing_ok=True)
         with suppress(OSError):
             self.model.rmdir()
@@ -212,14 +230,17 @@ class RunFolder:
 
     def _read_identity(self) -> tuple[Settings, dict[str, Any]]:
         stored = read_json(self._identity)
-        if stored.get("format_version") != FORMAT_VERSION:
+        if stored.get("format_version") not in (1, FORMAT_VERSION):
             raise UserError(f"{self._identity} was not written by this release or an earlier one.")
         if not all(isinstance(stored.get(key), dict) for key in ("inputs", "settings")):
             raise UserError(f"{self._identity} is damaged. Copy it again, or train in a new folder.")
         inputs = {"number of processes": 1} | stored["inputs"]
         defaults = stored.get("defaults", {} if inputs.get("pretrained model") else _FIRST_SCRATCH_DEFAULTS)
+        both = [stored["settings"], defaults]
+        if stored["format_version"] == 1:
+            both = list(map(from_format_1, both))
         # Rebuilt, so that a setting added since the run began takes the value that leaves it switched off.
-        built = (settings.build(TrainConfig, each, self._identity) for each in (stored["settings"], defaults))
+        built = (settings.build(TrainConfig, each, self._identity) for each in both)
         return Settings(*built), inputs
 
     def _differences(self, wanted: Settings, inputs: Mapping[str, Any]) -> list[str]:
@@ -245,8 +266,5 @@ def _save_tensors(state: Mapping[str, Any], path: Path) -> None:
             raise
 
 
-def _flatten(section: Any, prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in vars(section).items():
-        flat |= _flatten(value, f"{prefix}{key}.") if is_dataclass(value) else {prefix + key: value}
-    return flat
+def _flatten(config: TrainConfig) -> dict[str, Any]:
+    return settings.flatten(settings.as_dict(config))

@@ -29,7 +29,8 @@ class Schedule:
         wanted_epochs = math.ceil(_TARGET_STEPS / len(self.steps(0)))
         fewest, most = _CACHED_EPOCHS if config.cache.enabled else _EPOCHS
         self.epochs = config.epochs or min(max(wanted_epochs, fewest), most)
-        self.total_steps = sum(len(self.steps(epoch)) for epoch in range(self.epochs))
+        self.epoch_steps = [len(self.steps(epoch)) for epoch in range(self.epochs)]
+        self.total_steps = sum(self.epoch_steps)
         warmup, peak = config.optimiser.warmup_steps, config.optimiser.learning_rate
         self.warmup_steps = round(_WARMUP_SHARE * self.total_steps) if warmup is None else warmup
         self.peak_rate = _LEARNING_RATE_TIMES_WIDTH / width if peak is None else peak

@@ -1,7 +1,9 @@
 """The model that a run starts from."""
 
+import copy
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -12,7 +14,6 @@ from newaconf.model.config import Head, ModelConfig
 from newaconf.model.network import Model
 from newaconf.model.whisper import Whisper
 from newaconf.settings import require
-from newaconf.text.normalise import normalise
 from newaconf.text.tokenizer import Tokenizer, train_tokenizer, warn_of_foreign_characters
 from newaconf.train.config import TrainConfig
 from newaconf.train.ctc_task import CtcTask
@@ -31,7 +32,8 @@ def starting_task(
 ) -> Task:
     if pretrained and (own_task := _OWN_TASKS.get(type(pretrained))):
         require(not tokenizer_path, f"A {pretrained.NAME} keeps its own tokenizer. Leave --tokenizer out.")
-        return own_task(pretrained, config)
+        # A shorter window changes the model, and the run is measured against the unchanged one.
+        return own_task(copy.deepcopy(pretrained) if config.whisper_seconds else pretrained, config)
     require(config.whisper_seconds is None, "'whisper_seconds' needs a Whisper as --init. Remove it.")
     require(
         bool(pretrained) or not config.freeze.encoder, "A frozen encoder needs a trained one. Give --init."
@@ -40,12 +42,17 @@ def starting_task(
     return CtcTask(starting_model(texts, config, start, tokenizer_path), config)
 
 
+def untouched_task(task: Task, pretrained: AcousticModel | None) -> Task | None:
+    """The model that `task` has to beat, with its own tokenizer and heads, if it can write at all."""
+    if not (pretrained and pretrained.heads):
+        return None
+    return type(task)(pretrained, replace(task.config, whisper_seconds=None))
+
+
 def starting_model(
     texts: Sequence[str], config: TrainConfig, pretrained: CtcModel | None, tokenizer_path: Path | None
 ) -> CtcModel:
     """A new or pretrained model whose tokenizer can spell all the training `texts`."""
-    targets = [normalise(text, keep_punctuation=config.text.keep_punctuation) for text in texts]
-    warn_of_foreign_characters(targets)
     if pretrained and pretrained.heads and (config.keep_tokenizer or not tokenizer_path):
         if tokenizer_path:
             logger.warning("Not using %s: keep_tokenizer keeps the pretrained model's own.", tokenizer_path)
@@ -53,7 +60,10 @@ def starting_model(
     elif tokenizer_path:
         chosen = Tokenizer.load(tokenizer_path)
     else:
-        chosen = train_tokenizer(targets, kind=config.tokenizer_type)
+        chosen = train_tokenizer(map(config.text.normalise, texts), kind=config.tokenizer_type)
+    pieces = set(chosen.pieces)
+    targets = [config.text.normalise(text, pieces) for text in texts]
+    warn_of_foreign_characters(targets)
     tokenizer = chosen.covering(targets)
     if added := tokenizer.pieces[len(chosen) :]:
         logger.info("Added the characters that the tokenizer lacked: %s.", first_few(added, 20))

@@ -82,7 +82,7 @@ class Task(nn.Module, ABC):
 
     @abstractmethod
     def targets(self, text: str) -> Targets:
-        """What the model should emit for a normalised transcript. It is empty if that is."""
+        """What the model should emit for a transcript. It is empty if that is, once normalised."""
 
     @abstractmethod
     def why_unfit(self, samples: int, targets: Targets) -> str | None:
@@ -95,6 +95,3 @@ class Task(nn.Module, ABC):
     @abstractmethod
     def transcribe(self, inputs: list[Tensor], *, cached: bool = False) -> dict[str, list[str]]:
         """Greedy transcripts from each head. Each of `inputs` is a row of a `Batch`'s."""
-
-    def prefer(self, head: str) -> None:
-        """Make `head` the one that decodes by default."""

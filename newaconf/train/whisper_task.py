@@ -30,6 +30,7 @@ class WhisperTask(Task):
         return {"cross_entropy": self.model.loss(batch.inputs, batch.lengths, targets, target_lengths)}
 
     def targets(self, text: str) -> Targets:
+        text = self.config.text.normalise(text)
         return np.array(self.model.labels(text) if text else [], np.int32)
 
     def why_unfit(self, samples: int, targets: Targets) -> str | None:

@@ -108,7 +108,7 @@ def _run(folder, arguments, fault, moment, line, err):
 
     sys.addaudithook(watch)
     # Drawing takes longer than all the rest of so small a run.
-    with mock.patch("newaconf.train.loop.plot_curves", return_value=b"a picture of the curves"):
+    with mock.patch("newaconf.train.checkpoints.plot_curves", return_value=b"a picture of the curves"):
         main(arguments)
 
 

@@ -118,7 +118,7 @@ def test_a_disk_that_is_too_small_is_named_before_any_work(run, cache, monkeypat
 
 @pytest.fixture
 def last_is_best(monkeypatch):
-    monkeypatch.setattr(loop.Loop, "_score_dev", lambda _: {"ctc": score(["क"], ["क"])})
+    monkeypatch.setattr(loop.Loop, "_score_dev", lambda *_: {"ctc": score(["क"], ["क"])})
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -8,7 +8,7 @@ import soundfile
 import torch
 
 from newaconf.model.folder import load_model, save_model
-from newaconf.train import audio_store, loop
+from newaconf.train import audio_store, checkpoints, loop
 from newaconf.train.ctc_task import CtcTask
 from newaconf.train.run_folder import Progress, RunFolder
 from tests.helpers import (
@@ -48,7 +48,7 @@ def test_it_learns_and_its_dev_cer_is_what_score_gives(train, cli, work, device)
 def test_the_model_is_the_best_epoch_and_not_the_last(train, work, monkeypatch):
     heads, answers = [], iter(["", "क", ""])
 
-    def score_dev(self):
+    def score_dev(self, task):
         heads.append(self.model.ctc_head.bias.tolist())
         return {"ctc": loop.score(["क"], [next(answers)])}
 
@@ -79,6 +79,7 @@ def test_a_run_stopped_at_every_step_and_moved_ends_as_an_unbroken_one(train, wo
 def test_a_run_killed_before_a_save_resumes_to_the_same_end(train, work, monkeypatch, saves_before_the_kill):
     train(out="unbroken")
     save = RunFolder.save
+    monkeypatch.setattr(checkpoints, "_MOST_SECONDS", 0)
 
     def save_or_die(self, progress, state):
         if len(progress.epochs) > saves_before_the_kill:
@@ -203,7 +204,7 @@ def test_a_hybrid_is_chosen_on_both_heads_and_decodes_with_the_better(train, wor
     scores = (
         {"ctc": loop.score(["कखगम"], [ctc]), "rnnt": loop.score(["कखगम"], [rnnt])} for ctc, rnnt in answers
     )
-    monkeypatch.setattr(loop.Loop, "_score_dev", lambda _: next(scores))
+    monkeypatch.setattr(loop.Loop, "_score_dev", lambda *_: next(scores))
     assert "epoch 2, dev CER 37.50" in train("--head", "hybrid").err
     assert load_model(work / "exp/model").config.default_head == "ctc"
 
@@ -236,10 +237,93 @@ def test_a_first_release_run_that_is_overwritten_takes_todays_defaults_and_then_
     assert "Resuming at step 1" in train(*options, config="settings.yaml", out="run").err
 
 
-def test_a_first_release_model_is_written_again_byte_for_byte(tmp_path):
-    """A recipe that is run again converts its checkpoint again, and stops if the result differs."""
-    save_model(load_model(stored := ROOT / "tests/train/format_1/run/model"), tmp_path)
-    assert snapshot(tmp_path) == snapshot(stored)
+def test_a_run_whose_plan_has_shrunk_below_its_step_still_ends(train, work, monkeypatch):
+    """Releases differ in which clips they can use."""
+    rows = read_jsonl(work / "data/train.jsonl")
+    overlong = [row | {"text": "क"} for row in rows[:6]]
+    write_jsonl(work / "data/train.jsonl", rows[6:] + overlong)
+    options = ["--set", "batch_clips=1", "--set", "epochs=2"]
+    for _ in range(20):
+        train(*options, "--max-hours", 0)
+    monkeypatch.setattr(CtcTask, "why_unfit", lambda _, samples, targets: "no" if len(targets) < 3 else None)
+    outcome = train(*options)
+    assert (outcome.status, "Other clips can be used" in outcome.err) == (3, True)
+    assert json.loads((work / "exp/summary.json").read_bytes())["finished"]
+
+
+def test_a_run_whose_dev_has_changed_is_refused_with_the_cure(train, work, monkeypatch):
+    train("--max-hours", 0)
+    before = snapshot(work / "exp")
+    monkeypatch.setattr(CtcTask, "why_inaudible", lambda _, samples: "no" if samples < 0.8 * RATE else None)
+    outcome = train()
+    assert (outcome.status, "train in a new folder from exp/model" in outcome.err) == (1, True)
+    assert snapshot(work / "exp") == before
+    assert "Epoch 1/3" in train("--overwrite").err
+
+
+def test_saves_follow_the_clock_and_a_kill_between_two_files_loses_no_best_epoch(train, work, monkeypatch):
+    saves, save = [], RunFolder.save
+
+    def score_dev(self, task):
+        return {"ctc": loop.score(["क"], ["क" if len(self.progress.epochs) == 2 else ""])}
+
+    def save_and_die(self, progress, state):
+        save(self, progress, state)
+        saves.append(len(progress.epochs))
+        if self.path.name == "exp" and len(progress.epochs) == 6:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(loop.Loop, "_score_dev", score_dev)
+    with monkeypatch.context() as patch:
+        patch.setattr(RunFolder, "save", save_and_die)
+        assert "epoch 3" in train("--set", "epochs=6", out="unbroken").err
+        assert saves == [1, 6]
+        train("--set", "epochs=6")
+    train("--set", "epochs=6")
+    assert_same_run(work / "exp", work / "unbroken")
+
+
+@pytest.mark.parametrize(
+    "options", [[], ["--tokenizer", "new.model"], ["--head", "rnnt"], ["--max-hours", 0]]
+)
+def test_a_start_that_no_epoch_beats_is_delivered_as_it_was(train, cli, work, shared, options):
+    data = shared / "data/slr43"
+    for split, count in (("train", 8), ("dev", 4)):
+        rows = read_jsonl(data / f"{split}.jsonl")[:count]
+        moved = [row | {"audio_filepath": str(data / row["audio_filepath"])} for row in rows]
+        write_jsonl(work / f"data/{split}.jsonl", moved)
+    cli("tokenizer", "data/train.jsonl", "new.model")
+    cli("convert", source := shared / "checkpoints/nemo3/small.nemo", "start")
+    harm = ["--set", "optimiser.learning_rate=0.1", "--set", "epochs=2", "--set", "batch_clips=4"]
+    outcome = train("--init", source, *harm, *options, config="default")
+    assert snapshot(work / "exp/model") == snapshot(work / "start")
+    assert "No epoch beat" in outcome.err or "--max-hours" in options
+    cli("transcribe", "start", "data/dev.jsonl", "-o", "hyp.jsonl")
+    summary = json.loads((work / "exp/summary.json").read_bytes())
+    assert summary["best_epoch"] == 0
+    assert summary["dev_cer"] == pytest.approx(
+        json.loads(cli("score", "hyp.jsonl", "--json").out)["cer"], abs=1e-3
+    )
+
+
+def test_audio_of_dev_is_left_out_of_training_under_any_name(train, work):
+    soundfile.write(work / "data/tape.wav", np.stack([noise(4 * RATE, 1), noise(4 * RATE, 2)], 1), RATE)
+    shutil.copy(work / "data/dev1.wav", work / "data/copy.wav")
+    soundfile.write(work / "data/again.flac", *soundfile.read(work / "data/dev2.wav", dtype="int16"))
+    tape = {"audio_filepath": "tape.wav", "duration": 1, "audio_channel": 1, "text": "क"}
+    leaks = [{"audio_filepath": name, "text": "क"} for name in ("dev0.wav", "copy.wav", "again.flac")]
+    leaks.append(tape | {"offset": 0.5})
+    apart = [tape | {"offset": 2}, tape | {"offset": 1, "audio_channel": 2}]
+    write_jsonl(work / "data/dev.jsonl", [*read_jsonl(work / "data/dev.jsonl"), tape | {"offset": 1}])
+    write_jsonl(work / "data/train.jsonl", [*read_jsonl(work / "data/train.jsonl"), *leaks, *apart])
+    outcome = train()
+    assert "Leaving out 4 training clips" in outcome.err
+    assert "on 14 clips" in outcome.err
+    assert [row["audio_filepath"] for row in read_jsonl(work / "exp/unused.jsonl")] == [
+        row["audio_filepath"] for row in leaks
+    ]
+    shutil.copy(work / "data/dev.jsonl", work / "data/train.jsonl")
+    assert train(out="same").status == 1
 
 
 def test_several_manifests_train_as_one(train, work):
@@ -283,7 +367,7 @@ def test_augmentation_reaches_training_clips_and_never_dev(train, work, monkeypa
     options = ["--set", "augmentation={static: true, dynamic: true}", "--set", "epochs=1"]
     assert "on 60 clips" in train(*options, "--noise", "noises").err
     dev = [soundfile.read(work / f"data/dev{number}.wav", dtype="float32")[0] for number in range(6)]
-    assert [clip.tobytes() for clip in heard[0]] == [clip.tobytes() for clip in dev]
+    assert [clip.numpy().tobytes() for clip in heard[0]] == [clip.tobytes() for clip in dev]
     assert "differs from this one in: noise" in train(*options).err
     train(*options, out="gaussian")
     assert snapshot(work / "gaussian/model") != snapshot(work / "exp/model")

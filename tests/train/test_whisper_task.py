@@ -1,11 +1,13 @@
 import json
+from dataclasses import replace
 
 import pytest
 import soundfile
 
 import newaconf
 from newaconf.model.folder import load_model
-from newaconf.train.config import TrainConfig
+from newaconf.train.config import TrainConfig, load_config
+from newaconf.train.run import train as train_in_python
 from newaconf.train.whisper_task import WhisperTask
 from tests.helpers import RATE, bursts, noise, read_jsonl, snapshot, tone_corpus, write_jsonl
 from tests.train.steps import make_step
@@ -25,7 +27,13 @@ def fine_tune(train, work):
 
 def test_it_learns_from_a_manifest_and_is_scored_like_any_model(fine_tune, cli, work):
     rows = read_jsonl(tone_corpus(work / "data", 16))
-    write_jsonl(work / "data/dev.jsonl", rows[:4])
+    for row in rows[:4]:  # So tiny a model learns only by heart, and dev may not be training's own audio.
+        samples, _ = soundfile.read(work / "data" / row["audio_filepath"])
+        soundfile.write(work / "data" / f"soft-{row['audio_filepath']}", 0.99 * samples, RATE)
+    write_jsonl(
+        work / "data/dev.jsonl",
+        [row | {"audio_filepath": f"soft-{row['audio_filepath']}"} for row in rows[:4]],
+    )
     quick = [
         "epochs=40",
         "batch_clips=4",
@@ -55,19 +63,33 @@ def test_the_papers_settings_are_the_default_and_a_stopped_run_ends_as_an_unbrok
     assert (begun["batch_clips"], begun["accumulate"], begun["optimiser"]["learning_rate"]) == (8, 2, 1e-5)
 
 
+@pytest.mark.parametrize(
+    "config",
+    [
+        load_config("default", ["epochs=2", "dropout=0.1"], fine_tuning=True),
+        replace(load_config("default", "dropout=0.1", fine_tuning=True), epochs=2),
+        load_config("default", ["epochs=2", "dropout=0.1"], fine_tuning=True, whisper=True),
+    ],
+)
+def test_a_program_trains_with_the_settings_of_the_command(fine_tune, work, config):
+    fine_tune("epochs=2", "dropout=0.1", options=["--max-hours", 0])
+    train_in_python("data/train.jsonl", "data/dev.jsonl", "mine", config, init="whisper", max_hours=0)
+    assert (work / "mine/run.json").read_text() == (work / "exp/run.json").read_text()
+
+
 def test_a_label_over_the_limit_and_a_clip_over_the_window_are_listed(fine_tune, work):
     soundfile.write(work / "data/long.wav", noise(3 * RATE), RATE)
     long = {"audio_filepath": "long.wav", "text": "क"}
     wordy = [{"audio_filepath": "train0.wav", "text": "क" * letters} for letters in (9, 10)]
     write_jsonl(work / "data/train.jsonl", [*wordy, long])
-    write_jsonl(work / "data/dev.jsonl", [wordy[0], long])
+    write_jsonl(work / "data/dev.jsonl", [wordy[0] | {"audio_filepath": "dev0.wav"}, long])
     assert fine_tune("epochs=1").status == 3
     assert [
         (row["split"], row["error"].partition(": ")[2]) for row in read_jsonl(work / "exp/unused.jsonl")
     ] == [
+        ("dev", "it lasts 3.00 s, and Whisper's window is 2"),
         ("train", "its transcript takes 35 tokens, and Whisper's limit is 32"),
         ("train", "it lasts 3.00 s, and Whisper's window is 2"),
-        ("dev", "it lasts 3.00 s, and Whisper's window is 2"),
     ]
 
 
