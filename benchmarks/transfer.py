@@ -1,6 +1,6 @@
-"""Ways to adapt a model to new speakers and a new tokenizer, scored on other clips of those speakers.
+"""Ways to adapt a model to a new corpus, scored on that corpus's dev clips.
 
-CORPUS is the `adaptation` folder that divide_slr43.py writes. Finished runs in OUT are not repeated.
+CORPUS holds train.jsonl and dev.jsonl. Finished runs in OUT are not repeated.
 """
 
 import argparse
@@ -8,21 +8,21 @@ import logging
 from pathlib import Path
 
 import torch
-from newaconf.train.transfer import transfer
 
-import newaconf
-from newaconf.data.manifest import read_manifest, read_sentences
-from newaconf.model.folder import load_model, save_model
-from newaconf.scoring.rates import score
+from newaconf.data.manifest import read_sentences
+from newaconf.files import write_atomically
+from newaconf.model.folder import save_model
+from newaconf.port.source import open_model
 from newaconf.text.normalise import normalise
 from newaconf.text.tokenizer import train_tokenizer
-from newaconf.train.config import load_config
 from newaconf.train.run import train
+from newaconf.train.run_folder import RunFolder
 
 PLAIN = "epochs=12 batch_seconds=30"
 VARIANTS = {
-    "rows moved": "",
-    "rows random": "",
+    "tokenizer kept": "",
+    "new BPE-128": "",
+    "new BPE-128, random head": "",
     "head warm-up": "optimiser.head_warmup=0.15",
     "layer-wise rates": "optimiser.layer_decay=0.8",
     "muon": "optimiser.name=muon",
@@ -41,27 +41,26 @@ def main() -> None:
     logging.disable(logging.WARNING)
 
     manifests = options.corpus / "train.jsonl", options.corpus / "dev.jsonl"
-    tokenizer = train_tokenizer(map(normalise, read_sentences(manifests[0])))
-    source = load_model(options.source)
-    moved = transfer(source, source.config, tokenizer)
-    save_model(moved, options.out / "moved")
+    pieces, headless = options.out / "bpe.model", options.out / "random head"
+    write_atomically(pieces, train_tokenizer(map(normalise, read_sentences(manifests[0]))).serialised)
+    model = open_model(options.source)
     torch.manual_seed(0)
-    moved.ctc_head.reset_parameters()
-    save_model(moved, options.out / "random")
+    model.ctc_head.reset_parameters()
+    save_model(model, headless)
 
-    dev = read_manifest(manifests[1])
-    heard = newaconf.load(options.source).transcribe([each.clip for each in dev])
-    print(f"| untouched | {score([each.text for each in dev], [each.text for each in heard]).cer:.2f} |")
     for name in options.names:
-        changes = VARIANTS.get(name, name).split()
-        if name == "paper":  # It keeps the source's tokenizer.
-            init, config = options.source, load_config("paper", changes, fine_tuning=True)
-        else:
-            init = options.out / ("random" if name == "rows random" else "moved")
-            config = load_config("default", [*PLAIN.split(), *changes], fine_tuning=True)
-        print(
-            f"| {name} | {train(*manifests, options.out / name, config, init=init).dev_cer:.2f} |", flush=True
+        config, plain = ("paper", "") if name == "paper" else ("default", PLAIN)
+        train(
+            *manifests,
+            options.out / name,
+            config,
+            changes=f"{plain} {VARIANTS.get(name, name)}".split(),
+            init=headless if "random head" in name else options.source,
+            tokenizer=pieces if "BPE" in name else None,
         )
+        progress, _ = RunFolder(options.out / name).load()
+        before, after = progress.start["dev_cer"], progress.best("cer")["dev_cer"]
+        print(f"{name}: dev CER {before:.2f} untouched, {after:.2f} in the best epoch", flush=True)
 
 
 if __name__ == "__main__":

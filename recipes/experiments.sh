@@ -73,7 +73,8 @@ experiment_w2v_bert() {
 
 # fine_tune [OPTION...]
 fine_tune() {
-  train_model "$folder" --init "$ported" --tokenizer "$tokenizer" --config "$config" ${head:+"--head=$head"} "$@"
+  train_model "$folder" --init "$ported" --config "$config" ${head:+"--head=$head"} \
+    ${new_tokenizer:+"--tokenizer=$new_tokenizer"} "$@"
   evaluate "$folder/model"
 }
 
@@ -100,7 +101,7 @@ evaluate() {
     decoding transcribe -o "$folder/$split.jsonl" --overwrite "${@:2}" -- "$1" "$data/$split.jsonl"
   done
   write_report "$folder/test.jsonl" "$folder/report.html"
-  record "$folder" "$1" "$ported" "$tokenizer" ${also_made_from+"${also_made_from[@]}"}
+  record "$folder" "$1" "$ported" ${new_tokenizer:+"$new_tokenizer"} ${also_made_from+"${also_made_from[@]}"}
 }
 
 skip() {

@@ -3,6 +3,7 @@
 #
 # A stage script names its `output`, lists the variables that are its `inputs` and `settings`, and defines `run`.
 # These are recorded when it runs, so that a later run which skips the stage can tell if its output is stale.
+# What is `made_once` is kept while it is not stale: a later release may make it otherwise, and training must resume.
 
 recipes=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 # shellcheck source=recipes/options.sh
@@ -22,8 +23,8 @@ declare_options() {
   option head "" "ctc, rnnt or hybrid; by default the pretrained model's own heads, or ctc"
   option exp_dir "$3" "where everything is written"
   option config default "a training preset or YAML file"
-  option tokenizer_size 128 "the number of pieces"
-  option tokenizer_type bpe "bpe, unigram or char; with no size given, char unless a Conformer is fine-tuned"
+  option tokenizer_size "" "learn a new tokenizer of this many pieces, in place of the pretrained model's"
+  option tokenizer_type "" "learn a new tokenizer of this kind: bpe, unigram or char"
   option lm_text "" "more text for the language model, a sentence on each line"
   option noise "" "a folder of recordings for augmentation to add as its noise"
   option experiments "" "paper, or some of: ${all_experiments// /,}"
@@ -48,15 +49,6 @@ usage() {
   print_options
 }
 
-# Whether --pretrained is anything but a Conformer. One on the Hub is not here yet, so its name must do.
-learns_characters() {
-  if [[ -f $pretrained/config.json ]]; then
-    ! grep -qE '"(frontend|parakeet_ctc)"' "$pretrained/config.json"
-  else
-    [[ ! -e $pretrained ]] && grep -qiE '^none$|w2v-?bert|wav2vec2|xls-?r|mms|hubert|wavlm|omni' <<< "$pretrained"
-  fi
-}
-
 check_setup() {
   [[ $stage =~ ^[0-6]$ && $stop_stage =~ ^[0-9]+$ ]] || die "--stage and --stop-stage take a number from 0 to 6."
   ((stage <= 10#$stop_stage)) || die "--stop-stage $stop_stage comes before --stage $stage."
@@ -66,10 +58,6 @@ check_setup() {
   [[ $cmd =~ ^(local|slurm)$ ]] || die "--cmd takes local or slurm."
   # shellcheck source=recipes/cmd.sh
   source "$recipes/cmd.sh"
-  # An experiment that already has a BPE tokenizer keeps it.
-  if learns_characters && ! given tokenizer_size && ! grep -qs '"bpe"' "$exp_dir/stages/1.json"; then
-    default tokenizer_type char
-  fi
   if [[ -n $unlabelled ]]; then default experiments semi-supervised; fi
   if [[ -n $experiments ]]; then choose_experiments; fi
   export PATH=$PATH:$recipes/../.venv/bin
@@ -80,7 +68,7 @@ check_setup() {
 name_outputs() {
   data=$exp_dir/data
   train_manifest=$data/train.jsonl dev_manifest=$data/dev.jsonl test_manifest=$data/test.jsonl
-  tokenizer=$exp_dir/tokenizer.model
+  tokenizer=$exp_dir/tokenizer.model new_tokenizer=""
   ported=$exp_dir/pretrained
   model=$exp_dir/model
   lm_dir=$exp_dir/lm
@@ -101,22 +89,32 @@ bookkeep() {
   newaconf recipe stage "${arguments[@]}" -- "$1" "$exp_dir" "$2" "$output"
 }
 
+# made_already NUMBER: whether the stage's output was made from these inputs.
+made_already() {
+  [[ -e $output ]] && ! $overwrite && (unrecorded=unfinished && bookkeep check "$1" 2> /dev/null)
+}
+
 run_stages() {
   local script number
   name_outputs
   for script in "$recipes"/stages/*.sh; do
     number=$(basename "$script") && number=${number%%_*}
+    if ((number == 3)) && [[ -e $tokenizer ]]; then new_tokenizer=$tokenizer; fi
     if [[ -n $experiments ]] && ((number == 3)); then
       if ((10#$stop_stage >= 3)); then run_experiments; fi
       return
     fi
-    settings="" unrecorded=exists
+    settings="" unrecorded=exists made_once=false
     # shellcheck source=/dev/null
     source "$script"
     if ((number < stage)); then
       bookkeep check "$number"
     elif ((number <= 10#$stop_stage)); then
       announce "$(sed -n 's/^# Stage/Stage/p' "$script")"
+      if $made_once && made_already "$number"; then
+        echo "Keeping $output." >&2
+        continue
+      fi
       if $overwrite; then rm -f -- "$exp_dir/RESULTS.md"; fi
       if [[ $unrecorded == unfinished ]]; then rm -f -- "$exp_dir/stages/$number.json" "$exp_dir/RESULTS.md"; fi
       run

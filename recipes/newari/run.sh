@@ -23,7 +23,6 @@ if $demo; then
       --pretrained none --exp-dir "$exp_dir/source" --tokenizer-size 64 --stop-stage 3 --overwrite "$overwrite" \
       ${device:+"--device=$device"}
   fi
-  default tokenizer_size 64
   default top_layers 2
   default unlabelled "$here/demo/nepali"
   default w2v_bert none

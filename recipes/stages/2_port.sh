@@ -3,7 +3,7 @@
 inputs="pretrained"
 settings="language"
 output=$ported
-if [[ $pretrained == none ]]; then unrecorded=optional; fi
+if [[ $pretrained == none ]]; then unrecorded=optional; else made_once=true; fi
 
 run() {
   if [[ $pretrained != none ]]; then

@@ -8,6 +8,6 @@ output=$model
 run() {
   local init=""
   if [[ -e $ported ]]; then init=$ported; fi
-  train_model "$exp_dir" --tokenizer "$tokenizer" --config "$config" ${init:+"--init=$init"} \
+  train_model "$exp_dir" --config "$config" ${init:+"--init=$init"} ${new_tokenizer:+"--tokenizer=$new_tokenizer"} \
     ${head:+"--head=$head"} ${noise:+"--noise=$noise"}
 }

@@ -130,14 +130,24 @@ def test_overwriting_trains_again_and_takes_the_old_results_away(work):
     assert not (work / EXP / "RESULTS.md").exists()
 
 
-def test_from_scratch_the_pieces_are_characters_unless_the_experiment_has_bpe(work):
-    options = ["--corpus", CORPUS, "--stop-stage", 1]
-    for folder in ("new", EXP):
-        assert run("nepali", *options, "--exp-dir", folder, cwd=work).returncode == 0
-    longest = [
-        max(map(len, Tokenizer.load(work / each / "tokenizer.model").pieces[1:])) for each in ("new", EXP)
-    ]
+def test_a_pretrained_model_keeps_its_tokenizer_unless_another_is_asked_for(work):
+    source, trained = (Tokenizer.load(work / each / "tokenizer.model") for each in ("source", f"{EXP}/model"))
+    assert trained.pieces[: len(source)] == source.pieces
+    longest = []
+    for name, options in {"scratch": ["--pretrained", "none"], "asked": ["--tokenizer-size", 20]}.items():
+        run("nepali", *OPTIONS, "--stop-stage", 1, "--exp-dir", name, *options, cwd=work)
+        longest.append(max(map(len, Tokenizer.load(work / name / "tokenizer.model").pieces[1:])))
     assert longest[0] == 1 < longest[1]
+
+
+def test_an_experiment_keeps_the_tokenizer_and_the_port_that_an_earlier_release_made(work):
+    options = [*OPTIONS, "--exp-dir", "old", "--stop-stage", 2]
+    run("nepali", *options, "--tokenizer-type", "bpe", cwd=work)
+    config = work / "old/pretrained/config.json"
+    config.write_text(config.read_text().replace('"normalisation": 2', '"normalisation": 1'))
+    before = snapshot(work / "old")
+    assert run("nepali", *options, cwd=work).returncode == 0
+    assert snapshot(work / "old") == before
 
 
 @pytest.mark.parametrize(
