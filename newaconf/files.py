@@ -138,6 +138,12 @@ def file_sha256(path: Path) -> str:
         return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
+def file_stamp(path: Path) -> tuple[int, ...]:
+    """While this stays the same, so does the file's content. A copy has another."""
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
 class AlreadyExists(UserError):
     """An output that may not be replaced."""
 
@@ -147,13 +153,20 @@ def already_exists(path: Path) -> AlreadyExists:
 
 
 @contextmanager
-def replacing(path: Path, *, overwrite: bool = True) -> Iterator[Path]:
-    """Yield a temporary path that takes the place of `path` once it is wholly written."""
+def replacing(
+    path: Path, *, overwrite: bool = True, make_way: Callable[[], None] | None = None
+) -> Iterator[Path]:
+    """Yield a temporary path that takes the place of `path` once it is wholly written.
+
+    `make_way` is called just before that, while no other run can write `path`.
+    """
     with _turn_to_write(path) as partial:
         with _filling(partial, path):
             yield partial
         if not overwrite and path.exists():  # It may have been saved while the work went on.
             raise already_exists(path)
+        if make_way:
+            make_way()
         partial.replace(path.resolve())
 
 

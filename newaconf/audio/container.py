@@ -6,6 +6,7 @@ each clip of a long recording, either would take quadratic time. So the last few
 
 import math
 import os
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -16,9 +17,18 @@ import av
 import numpy as np
 from numpy.typing import NDArray
 
+from newaconf.audio import amr
+from newaconf.files import file_stamp
+
 # FFmpeg also reads playlists, which would let a file make it open other files and URLs.
-_FORMATS = "aac,amr,asf,avi,caf,flac,matroska,mov,mp3,mpeg,mpegts,ogg,wav"
-_STATE_THEIR_LENGTH = ("flac", "matroska", "mov")
+_FORMATS = (
+    "aac,ac3,aiff,amr,ape,asf,au,avi,caf,dsf,dss,dts,dv,eac3,flac,flv,gsm,loas,matroska,mov,mp3,mpc,mpc8,mpeg,"
+    "mpegts,mxf,nistsphere,ogg,oma,qcp,rm,shn,tak,tta,w64,wav,wv"
+)
+# How the usual ones begin. One of these that does not open is damaged, and not of another format.
+_SIGNATURES = re.compile(rb"....ftyp|(RIFF|RF64)....(WAVE|AVI )|fLaC|OggS|ID3|\x1aE\xdf\xa3|\Z", re.DOTALL)
+_CONVERT = "convert it to WAV or FLAC"
+_STATE_THEIR_LENGTH = ("flac", "matroska", "mov", "wv")
 _TAGS = (b"ID3", b"TAG")  # They lie between MP3 files that were joined.
 _SLACK_SECONDS = 0.25
 _JITTER_SECONDS, _MOST_OVERLAP_SECONDS = 0.1, 1.0
@@ -28,81 +38,100 @@ _FIRST_SEEK_SECONDS = 2.0  # A seek to the very start would misplace the delay t
 _CODECS_KEPT_OPEN = ("aac", "mp3")
 _FILES_KEPT_OPEN = 8
 
+Block = tuple[int, NDArray[np.float32]]  # A rate, and samples of [time, channels].
+
 
 class _Container:
-    """An open file and its first audio track. `closing` closes both."""
+    """An open file, or the bytes `part` of it, and its first audio track. `closing` closes both."""
 
-    def __init__(self, path: Path, ignore_length: bool) -> None:
+    def __init__(self, path: Path, part: range | None, ignore_length: bool) -> None:
         options = {"format_whitelist": _FORMATS} | ({"ignore_length": "1"} if ignore_length else {})
         with ExitStack() as stack:
             stream = stack.enter_context(path.open("rb", buffering=0))
+            source: Any = f"subfile,,start,{part.start},end,{part.stop},,:file:{path}" if part else stream
             try:
                 self._file = stack.enter_context(
-                    av.open(stream, "r", options=options, metadata_errors="ignore")
+                    av.open(source, "r", options=options, metadata_errors="ignore")
                 )
-                self._track = self._file.streams.audio[0]
-                self.rate: int = self._track.rate
-            except (av.FFmpegError, OSError, IndexError, AttributeError):
-                raise ValueError("not an audio file, or a damaged one, or one that was cut off") from None
-            self._tick = float(self._track.time_base or 1 / (self.rate or 1))
+            except (av.FFmpegError, OSError):
+                if stream.seekable() and stream.seek(0) == 0 and _SIGNATURES.match(stream.read(12)):
+                    raise ValueError("not an audio file, or a damaged one, or one that was cut off") from None
+                raise ValueError(f"not an audio file, or of a format that is not read; {_CONVERT}") from None
+            if not self._file.streams.audio:
+                raise ValueError("not an audio file: it has no sound track")
+            self._track = self._file.streams.audio[0]
+            if self._track.codec_context is None:
+                raise ValueError(f"its sound is in a format that is not read; {_CONVERT}")
+            self._codec: str = self._track.codec.canonical_name
+            self._tick = float(self._track.time_base or 1 / (self._track.rate or 1))
             self._origin = self._track.start_time or 0
-            self._seconds, self._is_length_stated = self._length(os.fstat(stream.fileno()).st_size)
-            self.is_reusable = self._track.codec.canonical_name in _CODECS_KEPT_OPEN
+            size = len(part) if part else os.fstat(stream.fileno()).st_size
+            self._seconds, self._is_length_stated = self._length(size)
+            self.is_reusable = self._codec in _CODECS_KEPT_OPEN
             self.closing = stack.pop_all()
 
-    def blocks(self, offset: float, start: int, stop: float) -> Iterator[NDArray[np.float32]]:
-        """Samples `start` to `stop`, of which the first is `offset` seconds in, as [time, channels].
+    def blocks(self, offset: float, duration: float | None) -> Iterator[Block]:
+        """The sound from `offset`, whose rate and channels may change on the way.
 
         `EOFError` follows the last block of a file that is cut off.
         """
+        given = 0.0  # The seconds that have been yielded.
         try:
-            for position, block in self._placed(offset):
-                while start < (end := int(min(position, stop, start + self.rate))):
-                    yield np.zeros((end - start, block.shape[1]), np.float32)  # The recorder dropped this.
+            for rate, position, block in self._placed(offset):
+                first = round(offset * rate)
+                start = first + round(given * rate)
+                stop = math.inf if duration is None else first + round(duration * rate)
+                while start < (end := int(min(position, stop, start + rate))):
+                    yield (
+                        rate,
+                        np.zeros((end - start, block.shape[1]), np.float32),
+                    )  # The recorder dropped it.
                     start = end
                 if start < (end := int(min(position + len(block), stop))):
-                    yield block[start - position : end - position]
+                    yield rate, block[start - position : end - position]
                     start = end
                 if start >= stop:
                     return
+                given = (start - first) / rate
         except av.FFmpegError as error:
             raise ValueError(f"the audio is damaged ({error.strerror})") from None
 
-    def _placed(self, offset: float) -> Iterator[tuple[int, NDArray[np.float32]]]:
-        """Blocks, each with the number of its first sample.
+    def _placed(self, offset: float) -> Iterator[tuple[int, int, NDArray[np.float32]]]:
+        """Blocks, each after its rate and the number at that rate of its first sample.
 
         Seeking and players go by the file's clock, so where the count of samples strays, the clock wins.
         """
-        to_float = av.AudioResampler(format="flt", rate=self.rate)
-        position, heard = None if offset > _FIRST_SEEK_SECONDS else 0, 0.0
+        now, heard, last_form = None if offset > _FIRST_SEEK_SECONDS else 0.0, 0.0, None
         for frame in self._frames(offset):
-            seconds = self._seconds_at(frame)
-            if position is None:
-                position = round(seconds * self.rate)
-            elif frame.pts is not None and abs(jump := seconds - position / self.rate) > _JITTER_SECONDS:
+            seconds, rate = self._seconds_at(frame), frame.rate
+            if now is None:
+                now = seconds
+            elif frame.pts is not None and abs(jump := seconds - now) > _JITTER_SECONDS:
                 if jump < -_MOST_OVERLAP_SECONDS or seconds - offset > _MOST_GAP_SECONDS + 10 * heard:
-                    raise ValueError(
-                        f"its clock jumps near {position / self.rate:.1f} s; save it again with an editor"
-                    )
-                position = round(seconds * self.rate)
+                    raise ValueError(f"its clock jumps near {now:.1f} s; save it again with an editor")
+                now = seconds
+            if (form := (frame.format.name, frame.layout, rate)) != last_form:
+                to_float, last_form = av.AudioResampler(format="flt"), form
             for converted in to_float.resample(frame):
-                samples = np.asarray(converted.to_ndarray(), np.float32)
-                yield position, samples.reshape(-1, len(converted.layout.channels))
-                position, heard = position + converted.samples, heard + converted.samples / self.rate
+                samples, position = np.asarray(converted.to_ndarray(), np.float32), round(now * rate)
+                yield rate, position, samples.reshape(converted.samples, -1)
+                now, heard = (position + converted.samples) / rate, heard + converted.samples / rate
 
     def _frames(self, offset: float) -> Iterator[av.AudioFrame]:
         """The frames from a little before `offset`. Damage fails if it leaves a gap after that."""
-        is_flac = self._track.codec.canonical_name == "flac"
         end, is_broken = offset, False
         for frame in self._decode(offset - _SECONDS_BEFORE_SEEK if offset > _FIRST_SEEK_SECONDS else 0):
             if frame is None:
                 is_broken = True
                 continue
             begin = self._seconds_at(frame)
-            if (is_broken or is_flac) and begin > end + 0.002:  # FLAC's parser skips damage without a word.
+            # FLAC's parser skips damage without a word.
+            if (is_broken or self._codec == "flac") and begin > end + 0.002:
                 raise ValueError(f"the audio is damaged near {begin:.1f} s; save it again with an editor")
             end, is_broken = max(begin + frame.samples / frame.rate, offset), False
             yield frame
+        if is_broken and not end:
+            raise ValueError(f"none of its sound ({self._codec}) can be decoded; if it plays, {_CONVERT}")
         is_short = end < self._seconds - _SLACK_SECONDS
         may_be_a_tag = self._file.format.name == "mp3" and not is_short
         if (is_short and self._is_length_stated) or (is_broken and not may_be_a_tag):
@@ -131,17 +160,31 @@ class _Container:
             decoder = av.CodecContext.create(decoder.name, "r")
             for setting in ("extradata", "sample_rate", "layout"):
                 setattr(decoder, setting, getattr(self._track.codec_context, setting))
+        is_amr = self._codec in amr.SPEECH_BYTES and decoder.layout.nb_channels == 1
         try:
             if seconds:
                 self._file.seek(self._origin + int(seconds / self._tick), stream=self._track)
             for packet in self._file.demux(self._track):
                 try:
-                    yield from decoder.decode(packet)
+                    yield from self._decode_amr(decoder, packet) if is_amr else decoder.decode(packet)
                 except av.FFmpegError:
                     if not bytes(packet).startswith(_TAGS):
                         yield None
         except av.FFmpegError:
             yield None
+
+    def _decode_amr(self, decoder: Any, packet: av.Packet) -> Iterator[av.AudioFrame]:
+        """A frame with no speech is as long as any other, and silent."""
+        for number, data in enumerate(amr.split_frames(bytes(packet), self._codec)):
+            if data is None:
+                silence = np.zeros((1, round(amr.FRAME_SECONDS * decoder.rate)), np.float32)
+                frames = [av.AudioFrame.from_ndarray(silence, decoder.format.name, "mono")]
+            else:
+                frames = decoder.decode(av.Packet(data))
+            for frame in frames:
+                frame.rate = decoder.rate
+                frame.pts = (packet.pts or 0) + round(number * amr.FRAME_SECONDS / self._tick)
+                yield frame
 
 
 _idle: dict[tuple[object, ...], _Container] = {}
@@ -149,18 +192,19 @@ _lock = Lock()
 
 
 @contextmanager
-def open_container(path: Path, offset: float, *, ignore_length: bool = False) -> Iterator[_Container]:
+def open_container(
+    path: Path, offset: float, *, part: range | None = None, ignore_length: bool = False
+) -> Iterator[_Container]:
     """The file, for the caller alone to read once from `offset`. A bad one raises `ValueError`.
 
     With `ignore_length`, a WAV file is read to its end, whatever its header says.
     """
     seeks = offset > _FIRST_SEEK_SECONDS
-    status = path.stat()
     # A file that has changed is opened again, and a forked process must not share its parent's position.
-    key = (path, status.st_ino, status.st_size, status.st_mtime_ns, os.getpid())
+    key = (path, part, file_stamp(path), os.getpid())
     with _lock:
         idle = _idle.pop(key, None) if seeks else None
-    container = idle or _Container(path, ignore_length)
+    container = idle or _Container(path, part, ignore_length)
     with ExitStack() as stack:
         stack.push(container.closing)
         yield container

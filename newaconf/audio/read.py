@@ -2,13 +2,14 @@
 
 import logging
 import math
-import os
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 import soundfile
@@ -16,13 +17,15 @@ import soxr
 from numpy.typing import ArrayLike, NDArray
 
 from newaconf.audio.channels import downmix
-from newaconf.audio.ogg import is_chained
+from newaconf.audio.joins import begins_as_mpeg, find_parts
 from newaconf.audio.wav_header import length_fault
 from newaconf.errors import UserError
+from newaconf.files import file_stamp
 
 logger = logging.getLogger(__name__)
 
 Samples = NDArray[np.float32]
+_Blocks = Generator[tuple[int, Samples], None, None]  # Each with its rate, which may change within a file.
 
 AUDIO_SUFFIXES = frozenset(
     {".3gp", ".aac", ".aif", ".aiff", ".amr", ".avi", ".caf", ".flac", ".m4a", ".m4v", ".mkv", ".mov", ".mp3"}
@@ -30,6 +33,14 @@ AUDIO_SUFFIXES = frozenset(
 )
 LOWEST_RATE, HIGHEST_RATE = 4_000, 768_000
 
+# Named so, a file that cannot be read is a recording that failed, and not some other kind of file.
+_RARER_SUFFIXES = frozenset(
+    {".3g2", ".3ga", ".3gpp", ".ac3", ".aifc", ".ape", ".au", ".awb", ".bwf", ".ds2", ".dss", ".dvf", ".flv"}
+    | {".gsm", ".m2ts", ".m4b", ".mka", ".mp2", ".msv", ".pcm", ".ra", ".rf64", ".shn", ".silk", ".spx"}
+    | {".vox", ".w64", ".weba", ".wv"}
+)
+# These lie beside recordings in thousands. libsndfile would take MATLAB's matrices for sound.
+_COMPANION_SUFFIXES = (".eaf", ".jpg", ".json", ".lab", ".mat", ".srt", ".textgrid", ".txt", ".vtt")
 _MAX_CHANNELS = 64
 _MAX_OVERSHOOT_SECONDS = 0.5  # Kaldi's allowance for a segment that ends after its recording.
 _LOUDEST = 2.0**32  # Integers that were stored unscaled still work. Far beyond them, powers overflow.
@@ -70,28 +81,51 @@ def read_audio(
     A file that is cut off gives what it holds, with a warning. With `whole`, a clip that has lost its end
     fails: use that where a transcript may have words that the file lacks.
     """
-    with _decoding(clip, whole) as (rate, blocks):
-        mono, frames = [np.zeros(0, np.float32)], 0
-        for block in blocks:
-            mono.append(block)
-            frames += len(block)
-            _check_length(frames / rate, max_seconds)
-        return to_samples(np.concatenate(mono), rate, sample_rate)
+    with _decoding(clip, whole) as blocks:
+        runs, seconds = [], 0.0
+        for rate, run in groupby(blocks, itemgetter(0)):
+            mono, frames = [], 0
+            for _, block in run:
+                mono.append(block)
+                frames += len(block)
+                _check_length(seconds + frames / rate, max_seconds)
+            runs.append(to_samples(np.concatenate(mono), rate, sample_rate))
+            seconds += frames / rate
+        _check_length(seconds, max_seconds)
+        return runs[0] if len(runs) == 1 else np.concatenate(runs)
 
 
 def stream_audio(clip: Clip, sample_rate: int) -> Iterator[Samples]:
     """What `read_audio` gives, in blocks of [time], so that a recording of any length fits in memory."""
-    with _decoding(clip) as (rate, blocks):
-        resampler = soxr.ResampleStream(rate, sample_rate, num_channels=1)
-        for block in _checked(blocks):
-            yield resampler.resample_chunk(block)
-        yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
+    with _decoding(clip) as blocks:
+        for rate, run in groupby(_checked(blocks), itemgetter(0)):
+            resampler = soxr.ResampleStream(rate, sample_rate, num_channels=1)
+            for _, block in run:
+                yield resampler.resample_chunk(block)
+            yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
 
 
 def measure_seconds(clip: Clip, *, whole: bool = False) -> float:
     """The length of the clip, found by decoding it, so that what `read_audio` refuses is refused here."""
-    with _decoding(clip, whole) as (rate, blocks):
-        return sum(map(len, _checked(blocks))) / rate
+    with _decoding(clip, whole) as blocks:
+        runs = groupby(_checked(blocks), itemgetter(0))
+        return sum(sum(len(block) for _, block in run) / rate for rate, run in runs)
+
+
+def is_named_as_audio(path: Path) -> bool:
+    return path.suffix.lower() in AUDIO_SUFFIXES or path.suffix.lower() in _RARER_SUFFIXES
+
+
+def is_recording(path: Path) -> bool:
+    """Whether a file is named as audio, or has some other name and begins with sound that can be read."""
+    if is_named_as_audio(path):
+        return True
+    if path.suffix.lower() in _COMPANION_SUFFIXES or not path.is_file():
+        return False
+    try:
+        return measure_seconds(Clip(path, duration=0.1)) > 0
+    except AudioError:
+        return False
 
 
 def to_samples(array: ArrayLike, rate: int, sample_rate: int, max_seconds: float = math.inf) -> Samples:
@@ -133,64 +167,67 @@ def _check_finite(samples: Samples) -> None:
         raise AudioError("the samples are far out of range; they should be from -1 to 1")
 
 
-def _checked(blocks: Iterator[Samples]) -> Iterator[Samples]:
+def _checked(blocks: _Blocks) -> _Blocks:
     frames = 0
-    for block in blocks:
+    for rate, block in blocks:
         _check_finite(block)
         frames += len(block)
-        yield block
+        yield rate, block
     _check_length(frames, math.inf)
 
 
 @contextmanager
-def _decoding(clip: Clip, whole: bool = False) -> Iterator[tuple[int, Iterator[Samples]]]:
-    """The file's rate, and the clip as blocks of [time]. Every failure names the clip."""
+def _decoding(clip: Clip, whole: bool = False) -> Iterator[_Blocks]:
+    """The clip as blocks of [time]. Every failure names the clip."""
     try:
-        with ExitStack() as stack:
-            rate, blocks = _open(clip, stack)
-            _check_rate(rate)
-            yield rate, _mono(_until_cut(blocks, clip, rate, whole), clip.channel)
+        with closing(_file_blocks(clip)) as blocks:
+            yield _mono(_until_cut(blocks, clip, whole), clip.channel)
     except (OSError, ValueError, soundfile.LibsndfileError) as error:
         kind = TooLong if isinstance(error, TooLong) else AudioError
         raise kind(f"{clip}: {getattr(error, 'strerror', None) or error}") from None
 
 
-def _open(clip: Clip, stack: ExitStack) -> tuple[int, Iterator[Samples]]:
-    """The rate, and blocks of [time, channels]. `EOFError` follows the last of a file that is cut off."""
-    stream = stack.enter_context(clip.path.open("rb", buffering=0))
-    fault = length_fault(stream)
+def _file_blocks(clip: Clip) -> _Blocks:
+    """Blocks of [time, channels]. `EOFError` follows the last of a file that is cut off."""
+    path, fault, is_mpeg = clip.path, None, False
+    stamp = file_stamp(path)
+    if path.is_file():  # A pipe can be read only once.
+        if parts := _parts(path, stamp):
+            yield from _joined_blocks(clip, parts)
+            return
+        with path.open("rb") as stream:
+            fault = length_fault(stream)
+            # libsndfile tries these as MP3, and prints what it thinks of them.
+            is_mpeg = begins_as_mpeg(stream.read(3)) or path.suffix.lower() == ".mp3"
     if fault == "more audio":
-        _warn_once(f"{clip.path}: it is longer than its header says, and is read to its end")
-    elif (sound := _open_sound(stream, stack)) is not None:
-        if sound.format == "OGG" and is_chained(stream):
-            raise AudioError("it is several Ogg files end to end; give them apart, or join them in an editor")
-        return sound.samplerate, _sound_blocks(sound, clip, is_cut_off=fault == "less audio")
-
-    from newaconf.audio.container import open_container  # FFmpeg is slow to load.
-
-    container = stack.enter_context(
-        open_container(clip.path, clip.offset, ignore_length=fault == "more audio")
-    )
-    return container.rate, container.blocks(clip.offset, *_frame_range(clip, container.rate))
+        _warn_once(f"{path}: it is longer than its header says, and is read to its end")
+    if fault != "more audio" and not is_mpeg and (sound := _open_sound(path)) is not None:
+        with sound:
+            yield from _sound_blocks(sound, clip)
+    else:
+        yield from _container_blocks(clip, ignore_length=fault == "more audio")
+    if fault == "less audio":
+        raise EOFError
 
 
-def _open_sound(stream: BinaryIO, stack: ExitStack) -> Any:
+def _open_sound(path: Path) -> Any:
     """The file as libsndfile reads it, or None if it is one for FFmpeg."""
     try:
-        # Its own descriptor: libsndfile 1.2.0 closes that of a file it refuses, even when told not to.
-        sound = stack.enter_context(soundfile.SoundFile(os.dup(stream.fileno())))
-    except soundfile.LibsndfileError:
+        # By name: given a descriptor, it closes one that it refuses or does not, by version and by system.
+        sound = soundfile.SoundFile(path.absolute())
+    except (soundfile.LibsndfileError, TypeError, UnicodeError):  # The last two refuse a name, such as a.raw.
         return None
-    return None if sound.format == "MP3" or sound.subtype in _LEFT_TO_FFMPEG else sound
+    # RAW is its guess from the suffix, for content that it does not know.
+    if sound.format in ("MP3", "RAW") or sound.subtype in _LEFT_TO_FFMPEG:
+        sound.close()
+        return None
+    return sound
 
 
-def _frame_range(clip: Clip, rate: int) -> tuple[int, float]:
-    start = round(clip.offset * rate)
-    return start, math.inf if clip.duration is None else start + round(clip.duration * rate)
-
-
-def _sound_blocks(sound: Any, clip: Clip, is_cut_off: bool) -> Iterator[Samples]:
-    position, stop = _frame_range(clip, sound.samplerate)
+def _sound_blocks(sound: Any, clip: Clip) -> _Blocks:
+    rate = sound.samplerate
+    position = round(clip.offset * rate)
+    stop = math.inf if clip.duration is None else position + round(clip.duration * rate)
     if position and position >= sound.frames:
         raise AudioError("the offset is past the end of the recording")
     size = _BLOCK_VALUES // sound.channels
@@ -199,33 +236,74 @@ def _sound_blocks(sound: Any, clip: Clip, is_cut_off: bool) -> Iterator[Samples]
             sound.seek(position)
         while len(block := sound.read(int(min(size, stop - position)), "float32", always_2d=True)):
             position += len(block)
-            yield block
+            yield rate, block
     except soundfile.LibsndfileError:
         if sound.format != "FLAC":
             raise
         # libsndfile gives up on the last block of a FLAC that is cut off, or that does not state its length.
-        from newaconf.audio.container import open_container
+        left = None if clip.duration is None else (stop - position) / rate
+        yield from _container_blocks(Clip(clip.path, position / rate, left))
 
-        offset = position / sound.samplerate
-        with open_container(clip.path, offset) as container:
-            yield from container.blocks(offset, position, stop)
-    if is_cut_off and position < stop:
+
+def _container_blocks(clip: Clip, **options: Any) -> _Blocks:
+    from newaconf.audio.container import open_container  # FFmpeg is slow to load.
+
+    with open_container(clip.path, clip.offset, **options) as container:
+        yield from container.blocks(clip.offset, clip.duration)
+
+
+def _joined_blocks(clip: Clip, parts: Sequence[range]) -> _Blocks:
+    """Each part begins where the sound of the one before it ends."""
+    offset, left, is_cut_off = clip.offset, clip.duration, False
+    for part in parts:
+        may_skip = offset and part != parts[-1]
+        if may_skip and offset >= (seconds := _part_seconds(clip.path, part, file_stamp(clip.path))):
+            offset -= seconds
+            continue
+        try:
+            for rate, block in _container_blocks(Clip(clip.path, offset, left), part=part):
+                yield rate, block
+                left = None if left is None else left - len(block) / rate
+        except EOFError:
+            is_cut_off = True
+        if left is not None and left < 1 / LOWEST_RATE:
+            break
+        offset = 0.0
+    if is_cut_off:
         raise EOFError
 
 
-def _until_cut(blocks: Iterator[Samples], clip: Clip, rate: int, whole: bool) -> Iterator[Samples]:
-    frames = 0
+# These two go through a file, and are asked for each of its clips. The stamp makes a changed file a new one.
+@lru_cache(256)
+def _parts(path: Path, stamp: object) -> list[range]:
+    with path.open("rb") as stream:
+        return find_parts(stream)
+
+
+@cache
+def _part_seconds(path: Path, part: range, stamp: object) -> float:
+    seconds = 0.0
+    with suppress(EOFError):
+        for rate, block in _container_blocks(Clip(path), part=part):
+            seconds += len(block) / rate
+    return seconds
+
+
+def _until_cut(blocks: _Blocks, clip: Clip, whole: bool) -> _Blocks:
+    seconds = 0.0
     try:
-        for block in blocks:
-            frames += len(block)
-            yield block
+        for rate, block in blocks:
+            _check_rate(rate)
+            seconds += len(block) / rate
+            yield rate, block
     except EOFError:
         if whole and clip.duration is None:
             raise AudioError(
                 "the file is cut off; copy it again, or if no speech is lost, save it with an audio editor"
             ) from None
-        _warn_once(f"{clip.path}: the file is cut off, and is read as far as it goes")
-    if whole and frames and (overshoot := (clip.duration or 0.0) - frames / rate) > _MAX_OVERSHOOT_SECONDS:
+        if clip.duration is None or seconds < clip.duration - 1 / LOWEST_RATE:
+            _warn_once(f"{clip.path}: the file is cut off, and is read as far as it goes")
+    if whole and seconds and (overshoot := (clip.duration or 0.0) - seconds) > _MAX_OVERSHOOT_SECONDS:
         raise AudioError(f"the segment ends {overshoot:.1f} s after its recording")
 
 
@@ -234,13 +312,13 @@ def _warn_once(message: str) -> None:
     logger.warning("%s", message)
 
 
-def _mono(blocks: Iterator[Samples], channel: int | None) -> Iterator[Samples]:
+def _mono(blocks: _Blocks, channel: int | None) -> _Blocks:
     """Blocks of [time, channels] as [time]."""
-    for block in _gathered(blocks):
-        count = block.shape[1]
+    for (rate, count), run in groupby(blocks, lambda each: (each[0], each[1].shape[1])):
         if channel is not None and not 1 <= channel <= count:
             raise AudioError(f"there is no channel {channel}: it has {count}, and the first is 1")
-        yield downmix(block) if channel is None else block[:, channel - 1].copy()
+        for block in _gathered(block for _, block in run):
+            yield rate, downmix(block) if channel is None else block[:, channel - 1].copy()
 
 
 def _gathered(blocks: Iterator[Samples]) -> Iterator[Samples]:

@@ -13,8 +13,6 @@ _CHUNK = re.compile(rb"\0?(?:ID3|TAG|APETAGEX|[\w ]{4}(?P<size>....))", re.DOTAL
 
 def length_fault(stream: BinaryIO) -> Literal["more audio", "less audio"] | None:
     """What a WAV file holds, against what its header says. The stream is left at its start."""
-    if not stream.seekable():
-        return None
     try:
         stated = _stated_audio(stream)
         if stated is None:

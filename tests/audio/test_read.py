@@ -1,3 +1,8 @@
+import os
+from functools import partial
+from pathlib import Path
+from threading import Thread
+
 import av
 import numpy as np
 import pytest
@@ -63,11 +68,55 @@ def test_a_flac_whose_header_has_no_length(tmp_path):
     np.testing.assert_array_equal(read_audio(Clip(path, 3, 1), RATE), whole[3 * RATE : 4 * RATE])
 
 
-def test_a_libsndfile_that_closes_what_it_refuses_leaves_the_file_to_ffmpeg(tmp_path, monkeypatch):
+def test_no_descriptor_is_left_open_even_by_a_libsndfile_that_closes_none(tmp_path, monkeypatch):
+    """On Windows it closes a descriptor's handle, and leaves the descriptor."""
     write_m4a(tmp_path / "clip.m4a", sine(RATE), RATE)
-    real = soundfile.SoundFile
-    monkeypatch.setattr(soundfile, "SoundFile", lambda file, **_: real(file, closefd=True))
-    assert measure_seconds(Clip(tmp_path / "clip.m4a")) == pytest.approx(1, abs=0.1)
+    soundfile.write(tmp_path / "clip.wav", sine(RATE), RATE)
+    monkeypatch.setattr(soundfile, "SoundFile", partial(soundfile.SoundFile, closefd=False))
+    before = len(list(Path("/dev/fd").iterdir()))
+    assert [measure_seconds(Clip(path, 0, 0.5)) for path in tmp_path.iterdir()] == [0.5, 0.5]
+    assert len(list(Path("/dev/fd").iterdir())) == before
+
+
+@pytest.mark.parametrize("name", ["a.raw", "a.mp3", "a.gsm", "-", os.fsdecode(b"\xe9.wav")], ids=ascii)
+def test_the_content_decides_the_format_whatever_the_name(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    soundfile.write("a.wav", noise(RATE), RATE)
+    expected = soundfile.read("a.wav", dtype="float32")[0]
+    np.testing.assert_array_equal(read_audio(Clip(Path("a.wav").rename(name)), RATE), expected)
+
+
+def test_a_wav_may_come_down_a_pipe(tmp_path):
+    soundfile.write(tmp_path / "a.wav", sine(RATE), RATE)
+    os.mkfifo(tmp_path / "pipe")
+    Thread(target=(tmp_path / "pipe").write_bytes, args=[(tmp_path / "a.wav").read_bytes()]).start()
+    np.testing.assert_allclose(read_audio(Clip(tmp_path / "pipe"), RATE), sine(RATE), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "codec"),
+    [("a.ac3", "ac3"), ("a.eac3", "eac3"), ("a.wv", "wavpack"), ("a.tta", "tta"), ("a.flv", "aac")],
+)
+def test_rarer_formats_whole_and_in_part(tmp_path, name, codec):
+    path = encode(tmp_path / name, [np.pad(sine(48000), (5 * 48000, 48000))], 48000, codec)
+    for offset in (0, 1, 4.5):
+        samples = read_audio(Clip(path, offset), RATE, whole=True)
+        assert offset + np.argmax(np.abs(samples) > 0.2) / RATE == pytest.approx(5, abs=0.03)
+        assert offset + len(samples) / RATE == pytest.approx(7, abs=0.06)
+
+
+def test_a_format_that_is_not_read_is_not_called_damaged(tmp_path):
+    soundfile.write(tmp_path / "a.wav", sine(RATE), RATE)
+    content = (tmp_path / "a.wav").read_bytes()
+    (tmp_path / "a.wav").write_bytes(content[:20] + b"\x77\x77" + content[22:])  # No codec has this number.
+    (tmp_path / "a.vox").write_bytes(content[44:])
+    (tmp_path / "a.silk").write_bytes(b"#!SILK_V3" + content[44:])
+    for path in tmp_path.iterdir():
+        with pytest.raises(
+            AudioError, match=r"format that is not read; convert it to WAV or FLAC$"
+        ) as failure:
+            read_audio(Clip(path), RATE)
+        assert "damage" not in str(failure.value).removeprefix(str(path))
 
 
 @pytest.mark.parametrize("suffix", ["mp3", "m4a"])
