@@ -4,6 +4,7 @@ Each command imports what it needs when it runs, so that `--help` does not wait 
 """
 
 import errno
+import io
 import logging
 import os
 import re
@@ -79,6 +80,9 @@ def main(arguments: list[str] | None = None) -> None:
     logger = logging.getLogger("newaconf")
     logger.setLevel(logging.INFO)
     logger.addHandler(_handler)
+    if isinstance(sys.stdout.buffer, io.RawIOBase):
+        # With PYTHONUNBUFFERED, Python drops what a full disk does not take of a write. A buffer reports it.
+        sys.stdout = open(sys.stdout.fileno(), "w", buffering=1, closefd=False)  # noqa: SIM115
     sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # type: ignore[union-attr]
     try:
         _run(arguments)
