@@ -18,7 +18,7 @@ def analyze(
     ] = None,
     audio_dir: Annotated[
         Path | None,
-        Option(help="The folder of the manifest that was transcribed. The default is that of HYP.jsonl."),
+        Option(help="Where the rows' paths start, if not at the folder of HYP.jsonl."),
     ] = None,
     function_words: Annotated[
         Path | None, Option(help="A list to replace the built-in one, which is model-written.")
@@ -29,6 +29,7 @@ def analyze(
     """Sort errors into kinds, and write them as one HTML report with charts and audio."""
     from newaconf.scoring.analysis import count_errors
     from newaconf.scoring.comparisons import read_comparisons
+    from newaconf.scoring.playback import find_audio_folder
     from newaconf.scoring.report import render_report
     from newaconf.scoring.word_lists import BUILT_IN_FUNCTION_WORDS, read_function_words, read_vocabulary
 
@@ -40,7 +41,7 @@ def analyze(
     seen_words = read_vocabulary(train) if train else None
     listed_words = read_function_words(function_words or BUILT_IN_FUNCTION_WORDS)
 
-    comparisons = read_comparisons(hypotheses, audio_dir or hypotheses.parent, listed_words)
+    comparisons = read_comparisons(hypotheses, find_audio_folder(hypotheses, audio_dir), listed_words)
     analysis = count_errors(comparisons, seen_words)
     page = render_report(analysis, comparisons, title=str(hypotheses), function_words=function_words)
     write_atomically(output, page, overwrite=overwrite)

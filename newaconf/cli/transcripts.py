@@ -1,8 +1,9 @@
 """Commands that make and score transcripts."""
 
 import logging
+from functools import cache
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Option
 
@@ -20,6 +21,10 @@ from newaconf.cli.options import (
 from newaconf.cli.search import Beam, Lm, LmWeight, UnseenCost, WordBonus
 from newaconf.errors import UserError
 from newaconf.files import to_json
+
+if TYPE_CHECKING:
+    from newaconf.decode.beam_search import BeamSearch
+    from newaconf.recognizer import Recognizer
 
 logger = logging.getLogger(__name__)
 
@@ -62,29 +67,42 @@ def transcribe(
     """Transcribe recordings of any length. Status 3 means that some clips failed or were cut short."""
     from newaconf import load
     from newaconf.experiments.documents import Request, plan_documents, write_documents
+    from newaconf.experiments.ledger import describe_method
 
     request = Request(inputs, output, form, timestamps, tier or (), channel, overwrite)
     if n_best and request.format != "jsonl":
         raise UserError("--n-best needs --format jsonl.")
-    documents = plan_documents(request)
-    recognizer = load(model, language=language, device=device)
-    search = None
-    if any(option is not None for option in (lm, beam, lm_weight, word_bonus, unseen_cost)):
+
+    @cache  # With nothing to do, no model is loaded.
+    def decoder() -> "tuple[Recognizer, BeamSearch | None]":
+        recognizer = load(model, language=language, device=device)
+        if all(option is None for option in (lm, beam, lm_weight, word_bonus, unseen_cost)):
+            return recognizer, None
         search = recognizer.beam_search(
             lm, head=head, beam=beam, lm_weight=lm_weight, word_bonus=word_bonus, unseen_cost=unseen_cost
         )
         logger.info("Searching with the %s head: %s.", search.head, search.settings)
-    clips = [clip for document in documents for clip in document.clips]
-    transcripts = recognizer.transcribe_each(
-        clips, head=head, search=search, n_best=n_best, batch_size=batch_size
-    )
-    faulty = write_documents(documents, transcripts, overwrite=overwrite)
+        return recognizer, search
+
+    def method() -> str:
+        recognizer, search = decoder()
+        options = request.format, timestamps, n_best, search and (search.head, repr(search.settings))
+        return describe_method(recognizer.model, head, lm, options)
+
+    plan, faulty = plan_documents(request, method), []
+    clips = [clip for document in plan.documents for clip in document.clips]
+    if plan.documents:
+        recognizer, search = decoder()
+        transcripts = recognizer.transcribe_each(
+            clips, head=head, search=search, n_best=n_best, batch_size=batch_size
+        )
+        faulty = write_documents(request, plan.documents, transcripts, method() if output else "")
 
     if failed := sum(transcript.error is not None for transcript in faulty):
         logger.warning("%d of %d clips failed.", failed, len(clips))
     if cut_short := len(faulty) - failed:
         logger.warning("%d of %d transcripts were cut short.", cut_short, len(clips))
-    if faulty:
+    if faulty or plan.has_faults:
         raise SystemExit(SOME_CLIPS_FAILED)
 
 

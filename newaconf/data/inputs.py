@@ -1,11 +1,14 @@
 """What a user points a command at: audio files, folders of them, and manifests."""
 
+import os
 from collections.abc import Iterable
-from pathlib import Path
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path, PureWindowsPath
 
-from newaconf.audio.read import AUDIO_SUFFIXES, Clip
+from newaconf.audio.read import Clip, is_recording
 from newaconf.data.manifest import Utterance, audio_filepath, is_manifest, read_manifest
-from newaconf.data.paths import files_under
+from newaconf.data.paths import as_stored, files_under
 from newaconf.errors import UserError
 
 
@@ -25,8 +28,21 @@ def gather_utterances(inputs: Iterable[Path], output_folder: Path) -> list[Utter
     return utterances
 
 
+def named_from(folder: Path | None, utterance: Utterance) -> Utterance:
+    """With a row that finds its audio from `folder`, or with None from anywhere. One that does is kept."""
+    path, written = utterance.clip.path, utterance.row["audio_filepath"]
+    if PureWindowsPath(written).anchor:  # It is absolute, on one system or another.
+        return utterance
+    if folder is None:
+        return replace(utterance, row={**utterance.row, "audio_filepath": str(path.absolute())})
+    with suppress(ValueError):  # A path with a null byte is a failed clip, and is still listed.
+        if os.path.realpath(as_stored(folder, written)) == os.path.realpath(path):
+            return utterance
+    return replace(utterance, row={**utterance.row, "audio_filepath": audio_filepath(path, folder)})
+
+
 def _audio_files(folder: Path) -> list[Path]:
-    paths = sorted(path for path in files_under(folder) if path.suffix.lower() in AUDIO_SUFFIXES)
+    paths = sorted(filter(is_recording, files_under(folder)))
     if not paths:
-        raise UserError(f"{folder} holds no audio files ({', '.join(sorted(AUDIO_SUFFIXES))}).")
+        raise UserError(f"{folder} holds no audio files, such as WAV, FLAC, MP3, Opus or M4A.")
     return paths

@@ -2,12 +2,16 @@
 
 import base64
 import io
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import soundfile
 
 from newaconf.audio.read import AudioError, Clip, Samples, read_audio
+from newaconf.data.manifest import read_rows
+from newaconf.data.paths import as_stored
 from newaconf.progress import track
 
 MAX_CLIP_SECONDS = 120
@@ -26,6 +30,18 @@ class Playlist:
 
     urls: dict[Clip, str] = field(default_factory=dict)
     unreadable: dict[Clip, str] = field(default_factory=dict)
+
+
+def find_audio_folder(transcripts: Path, named: Path | None) -> Path:
+    """Where the rows' paths start: at the folder that was `named`, unless their own leads to more audio."""
+    if named is None:
+        return transcripts.parent
+    paths = {str(row.get("audio_filepath")) for _, row in read_rows(transcripts)}
+
+    def found(folder: Path) -> int:
+        return sum(os.path.lexists(as_stored(folder, path)) for path in paths)
+
+    return max(named, transcripts.parent, key=found)
 
 
 def embed(clips: Iterable[Clip]) -> Playlist:

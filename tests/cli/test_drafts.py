@@ -15,6 +15,7 @@ from newaconf.audio.read import Clip
 from newaconf.model.folder import save_model
 from tests.annotations import read_with_praat, write_eaf
 from tests.audio.sounds import encode
+from tests.cli.folders import visible
 from tests.helpers import RATE, bursts, noise, read_jsonl, snapshot, tiny_model
 
 QUIET = noise(15 * RATE) / 30
@@ -72,16 +73,15 @@ def test_a_folder_gives_a_folder_and_keeps_what_was_corrected(cli, tmp_path):
         soundfile.write(f"field/{name}", bursts(RATE), RATE)
     (tmp_path / "field/broken.mp3").write_bytes(b"not sound")
     assert cli("transcribe", "model", "field", "-o", "out/").status == 3
-    written = {str(path) for path in snapshot(tmp_path / "out")}
+    written = {str(path) for path in visible(tmp_path / "out")}
     assert written == {"talk.wav.txt", "talk.flac.txt", "day 2/talk.txt"}
 
     (tmp_path / "out/talk.wav.txt").write_text("corrected")
     soundfile.write("field/broken.mp3", bursts(RATE), RATE)
-    before = snapshot(tmp_path / "out")
+    before = visible(tmp_path / "out")
     assert cli("transcribe", "model", "field", "-o", "out").status == 0
-    after = snapshot(tmp_path / "out")
+    after = visible(tmp_path / "out")
     assert before.items() < after.items()
-    assert "--overwrite" in cli("transcribe", "model", "field", "-o", "out").err
 
 
 def test_a_segmented_eaf_is_filled_in_a_copy(cli, tmp_path, asr):
@@ -166,7 +166,7 @@ def test_a_wav_made_for_praat_gets_no_second_draft(cli, tmp_path):
     assert "put the recording beside talk.TextGrid" in cli("prepare", "drafts", "data").err
     soundfile.write("field/talk.wav", TALK, RATE)
     cli(*command)
-    assert list(map(str, snapshot(tmp_path / "drafts"))) == ["talk.TextGrid"]
+    assert list(map(str, visible(tmp_path / "drafts"))) == ["talk.TextGrid"]
 
 
 @pytest.mark.usefixtures("asr")

@@ -13,6 +13,7 @@ import soundfile
 import torch
 import yaml
 
+from newaconf.experiments.ledger import LEDGER_FILE
 from newaconf.model.folder import save_model
 from newaconf.model.weights import hash_weights
 from tests.faults.child import Child
@@ -81,7 +82,7 @@ def _timeless(path):
 
 
 def litter(folder):
-    return [path.name for path in folder.rglob(".*") if path.stat().st_size]
+    return [path.name for path in folder.rglob(".*") if path.stat().st_size and path.name != LEDGER_FILE]
 
 
 @dataclass

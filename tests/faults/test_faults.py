@@ -87,8 +87,7 @@ def assert_it_then_finishes(command, folder, overwrite):
     """The same command ends as an unbroken run does, and does not do again what was saved."""
     left = results(folder)
     outcome = command.start(folder, overwrite).finish()
-    has_nothing_to_do = command.name == "transcribe" and not overwrite and left == command.new
-    assert outcome.status == has_nothing_to_do, outcome.err
+    assert outcome.status == 0, outcome.err
     # Audio that an overwritten corpus left is not deleted.
     assert results(folder) == (command.old if overwrite else {}) | command.new
     assert not litter(folder)

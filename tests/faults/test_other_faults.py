@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.faults import commands
-from tests.helpers import snapshot
+from tests.helpers import write_jsonl
 
 
 @pytest.mark.parametrize(("output", "corrected", "status"), [("out/", "out/a.txt", 0), ("a.txt", "a.txt", 1)])
@@ -26,15 +26,31 @@ def test_a_transcript_saved_while_its_own_was_being_written_is_kept(
     outcome = cli(*arguments)
     assert (outcome.status, (tmp_path / corrected).read_text()) == (status, "corrected")
     assert corrected in outcome.err
-    assert status or len(snapshot(tmp_path / "out")) == 3
+    assert status or len(commands.results(tmp_path)) == 3
 
 
-def test_results_redirected_to_a_full_disk_are_one_message(tmp_path):
-    (tmp_path / "a.txt").write_text("क ख", "utf-8")
+def test_an_edit_saved_while_overwrite_was_at_work_is_kept(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    old, new = commands.transcribe(tmp_path, None)
+    cli(*old)
+    edits = iter(["corrected"])
+    monkeypatch.setattr(os, "fsync", lambda _: [(tmp_path / "out/a.txt").write_text(text) for text in edits])
+    assert cli(*new, "--overwrite").status == 0
+    assert commands.results(tmp_path)["a.kept1.txt"] == b"corrected"
+
+
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+@pytest.mark.parametrize("command", ["stats a.jsonl", "score a.jsonl --json", "--help"])
+def test_results_redirected_to_a_full_disk_are_one_message(tmp_path, command, unbuffered):
+    write_jsonl(
+        tmp_path / "a.jsonl", [{"audio_filepath": "a", "duration": 1, "text": "क ख", "pred_text": "क"}]
+    )
     limit = "from resource import *; from newaconf.cli import main; setrlimit(RLIMIT_FSIZE, (8, 8)); main()"
-    with (tmp_path / "stats.md").open("wb") as out:
+    with (tmp_path / "results").open("wb") as out:
         done = subprocess.run(
-            [sys.executable, "-Bc", limit, "stats", tmp_path / "a.txt"],
+            [sys.executable, "-Bc", limit, *command.split()],
+            cwd=tmp_path,
+            env=os.environ | {"PYTHONUNBUFFERED": unbuffered},
             stdout=out,
             stderr=subprocess.PIPE,
             text=True,
