@@ -274,7 +274,7 @@ def _joined_blocks(clip: Clip, parts: Sequence[range]) -> _Blocks:
 
 
 # These two go through a file, and are asked for each of its clips. The stamp makes a changed file a new one.
-@lru_cache(256)
+@lru_cache(4096)
 def _parts(path: Path, stamp: object) -> list[range]:
     with path.open("rb") as stream:
         return find_parts(stream)

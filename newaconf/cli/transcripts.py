@@ -64,7 +64,10 @@ def transcribe(
     device: Device = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Transcribe recordings of any length. Status 3 means that some clips failed or were cut short."""
+    """Transcribe recordings of any length.
+
+    Status 3 means that some clips failed or were cut short, or that an edited transcript is out of date.
+    """
     from newaconf import load
     from newaconf.experiments.documents import Request, plan_documents, write_documents
     from newaconf.experiments.ledger import describe_method
