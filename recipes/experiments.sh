@@ -96,9 +96,9 @@ fine_tune_other() {
 # evaluate MODEL [OPTION...]
 evaluate() {
   local split
-  rm -f -- "$folder/skipped.txt" "$folder/sources.json"
+  rm -f -- "$folder/skipped.txt" "$folder/sources.json" "$folder"/{dev,test}.jsonl
   for split in dev test; do
-    decoding transcribe -o "$folder/$split.jsonl" --overwrite "${@:2}" -- "$1" "$data/$split.jsonl"
+    decoding transcribe -o "$folder/$split.jsonl" "${@:2}" -- "$1" "$data/$split.jsonl"
   done
   write_report "$folder/test.jsonl" "$folder/report.html"
   record "$folder" "$1" "$ported" ${new_tokenizer:+"$new_tokenizer"} ${also_made_from+"${also_made_from[@]}"}

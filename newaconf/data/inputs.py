@@ -28,13 +28,11 @@ def gather_utterances(inputs: Iterable[Path], output_folder: Path) -> list[Utter
     return utterances
 
 
-def named_from(folder: Path | None, utterance: Utterance) -> Utterance:
-    """With a row that finds its audio from `folder`, or with None from anywhere. One that does is kept."""
+def named_from(folder: Path, utterance: Utterance) -> Utterance:
+    """With a row that finds its audio from `folder`. One that does is kept."""
     path, written = utterance.clip.path, utterance.row["audio_filepath"]
     if PureWindowsPath(written).anchor:  # It is absolute, on one system or another.
         return utterance
-    if folder is None:
-        return replace(utterance, row={**utterance.row, "audio_filepath": str(path.absolute())})
     with suppress(ValueError):  # A path with a null byte is a failed clip, and is still listed.
         if os.path.realpath(as_stored(folder, written)) == os.path.realpath(path):
             return utterance

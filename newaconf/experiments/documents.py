@@ -295,8 +295,8 @@ def _document(request: Request, recording: Recording, path: Path | None) -> Docu
 
 
 def _rows_for(output: Path | None, utterances: Sequence[Utterance], channel: int | None) -> list[Utterance]:
-    """Their rows lead later commands to the same audio and channel. Standard output may be saved anywhere."""
-    utterances = [named_from(output and output.parent, each) for each in utterances]
+    """Their rows lead later commands to the same audio and channel."""
+    utterances = [named_from(output.parent, each) if output else each for each in utterances]
     if channel is None:
         return utterances
     clips = (replace(each.clip, channel=channel) for each in utterances)

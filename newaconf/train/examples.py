@@ -4,10 +4,12 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 
 from newaconf.audio.read import AudioError, Clip, Samples
+from newaconf.data.inputs import named_from
 from newaconf.data.manifest import Utterance
 from newaconf.data.overlap import overlapping
 from newaconf.progress import track
@@ -28,24 +30,28 @@ class Example:
 
 @dataclass
 class Corpus:
-    """`unheard` are the texts of the dev clips that failed. `skipped` are manifest rows with an `error`."""
+    """`unheard` are the texts of the dev clips that failed. 
+
+    `skipped` are manifest rows with an `error`, whose paths start at `folder`.
+    """
 
     audio: AudioStore
+    folder: Path
     train: list[Example] = field(default_factory=list)
     dev: list[Utterance] = field(default_factory=list)
     unheard: list[str] = field(default_factory=list)
     skipped: list[dict[str, object]] = field(default_factory=list)
 
     def skip(self, utterance: Utterance, split: str, error: str) -> None:
-        self.skipped.append({**utterance.row, "split": split, "error": error})
+        self.skipped.append({**named_from(self.folder, utterance).row, "split": split, "error": error})
         if split == "dev":
             self.unheard.append(utterance.text)
 
 
 def load_corpus(
-    train: Sequence[Utterance], dev: Sequence[Utterance], task: Task, audio: AudioStore
+    train: Sequence[Utterance], dev: Sequence[Utterance], task: Task, audio: AudioStore, folder: Path
 ) -> Corpus:
-    corpus = Corpus(audio)
+    corpus = Corpus(audio, folder)
     dev_sounds: dict[int, set[bytes]] = defaultdict(set)  # By length, so that few clips need hashing.
     for utterance, samples in _read(dev, audio):
         if isinstance(samples, str):

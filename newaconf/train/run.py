@@ -103,7 +103,7 @@ def train(
         logger.info("Starting from %s.", "scratch" if init is None else init)
         audio = stack.enter_context(AudioStore(task.model.sample_rate))
         added_noise = Noise([each.clip for each in clips.noises], audio.sample_rate)
-        corpus = load_corpus(clips.train, clips.dev, task, audio)
+        corpus = load_corpus(clips.train, clips.dev, task, audio, folder.path)
         del clips
         _check_usable(corpus, dev_manifest, processes)
 

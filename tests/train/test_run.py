@@ -157,7 +157,7 @@ def test_clips_that_cannot_be_used_are_listed_with_their_reasons(train, work):
     assert train().status == 3
     for (reason, row), listed in zip(bad.items(), read_jsonl(work / "exp/unused.jsonl"), strict=True):
         assert reason in listed.pop("error")
-        assert listed == row | {"split": "train"}
+        assert listed == row | {"split": "train", "audio_filepath": f"../data/{row['audio_filepath']}"}
     assert {row["skipped_steps"] for row in read_jsonl(work / "exp/metrics.jsonl")} == {0}
 
 
@@ -320,7 +320,7 @@ def test_audio_of_dev_is_left_out_of_training_under_any_name(train, work):
     assert "Leaving out 4 training clips" in outcome.err
     assert "on 14 clips" in outcome.err
     assert [row["audio_filepath"] for row in read_jsonl(work / "exp/unused.jsonl")] == [
-        row["audio_filepath"] for row in leaks
+        f"../data/{row['audio_filepath']}" for row in leaks
     ]
     shutil.copy(work / "data/dev.jsonl", work / "data/train.jsonl")
     assert train(out="same").status == 1
