@@ -1,8 +1,9 @@
 """Reading an ELAN file: its tiers, and the recording that they belong to."""
 
 import re
+from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TypeVar
 from xml.etree.ElementTree import Element
@@ -10,7 +11,7 @@ from xml.etree.ElementTree import Element
 from newaconf.errors import UserError
 from newaconf.formats.elan import ASSOCIATION
 from newaconf.formats.located_xml import LocatedXml
-from newaconf.formats.media import MediaLink
+from newaconf.formats.media import MediaLink, mime_type
 from newaconf.formats.tiers import MAX_TIERS, Annotation, Tier
 
 Target = TypeVar("Target")
@@ -53,12 +54,10 @@ class Eaf:
         return None
 
     def _link(self, element: Element) -> MediaLink:
-        return MediaLink(
-            absolute=element.get("MEDIA_URL", ""),
-            relative=element.get("RELATIVE_MEDIA_URL", ""),
-            is_video=element.get("MIME_TYPE", "").startswith("video"),
-            origin=self._seconds(element, "TIME_ORIGIN") or 0.0,
-        )
+        absolute, relative = element.get("MEDIA_URL", ""), element.get("RELATIVE_MEDIA_URL", "")
+        kinds = element.get("MIME_TYPE", ""), mime_type(Path(relative or absolute))
+        is_video = any(kind.startswith("video") for kind in kinds)
+        return MediaLink(absolute, relative, is_video, origin=self._seconds(element, "TIME_ORIGIN") or 0.0)
 
     def _read_tiers(self) -> list[Tier]:
         children = defaultdict(list)
@@ -76,15 +75,55 @@ class Eaf:
     def _tier(self, element: Element, parent: Tier | None) -> Tier:
         kind = self._follow(element, "LINGUISTIC_TYPE_REF", self._types)
         is_associated = kind.get("CONSTRAINTS") == ASSOCIATION
+        elements = element.findall("ANNOTATION/*")
+        annotations = [self._annotation(each, is_associated) for each in elements]
+        parts = dict(zip(elements, annotations, strict=True))
         return Tier(
             name=element.get("TIER_ID", ""),
-            annotations=[self._annotation(each, is_associated) for each in element.iterfind("ANNOTATION/*")],
+            annotations=annotations,
             participant=element.get("PARTICIPANT", "").strip() or (parent.participant if parent else ""),
             root=(parent.root or parent.name) if parent else None,
             kind=kind.get("LINGUISTIC_TYPE_ID", ""),
             is_subdivision=parent is not None and (parent.is_subdivision or not is_associated),
             has_vocabulary=bool(kind.get("CONTROLLED_VOCABULARY_REF")),
+            phrases=self._phrases(parts, parent) if parent and not is_associated else {},
         )
+
+    def _phrases(self, parts: dict[Element, Annotation], parent: Tier) -> dict[Annotation, Annotation]:
+        """The text of each of the parent's annotations, from its parts. Nothing, if any part has no place."""
+        timed = sorted(
+            ((each.span, each) for each in parent.annotations if each.span), key=lambda pair: pair[0]
+        )
+        starts = [span[0] for span, _ in timed]
+        words: dict[Annotation, list[Annotation]] = defaultdict(list)
+        for start, run in sorted(self._runs(parts), key=lambda each: each[0] or 0.0):
+            if start is None:
+                whole = self.parents.get(run[0])
+            else:
+                whole = timed[place - 1][1] if (place := bisect_right(starts, start)) else None
+            if whole and whole.span:
+                words[whole] += run
+        if sum(map(len, words.values())) < len(parts):
+            return {}
+        return {
+            whole: Annotation(run[0].line, " ".join(each.text for each in run if each.text), whole.span)
+            for whole, run in words.items()
+        }
+
+    def _runs(self, parts: dict[Element, Annotation]) -> Iterator[tuple[float | None, list[Annotation]]]:
+        """Parts that follow each other, by reference or by a slot with no time, and when the first starts."""
+        firsts, following = [], {}
+        for element in parts:
+            slot = element.get("TIME_SLOT_REF1", "")
+            if before := element.get("PREVIOUS_ANNOTATION") or (self._slots.get(slot) is None and slot):
+                following[before] = element
+            else:
+                firsts.append(element)
+        for first in firsts:
+            run = [first]
+            while (key := run[-1].get("TIME_SLOT_REF2") or run[-1].get("ANNOTATION_ID", "")) in following:
+                run.append(following.pop(key))
+            yield self._slots.get(first.get("TIME_SLOT_REF1", "")), [parts[each] for each in run]
 
     def _annotation(self, element: Element, is_associated: bool) -> Annotation:
         value, name = element.find("ANNOTATION_VALUE"), element.get("ANNOTATION_ID", "")

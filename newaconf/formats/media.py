@@ -9,13 +9,22 @@ import re
 import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePath, PurePosixPath
 from urllib.parse import quote, unquote
 
 from newaconf.formats.draft import NOT_XML
 
 # ELAN's own names. It draws a waveform for the first, and opens a picture for those of video.
-_MIME_TYPES = {".wav": "audio/x-wav", ".mp4": "video/mp4", ".mov": "video/quicktime", ".mkv": "video/*"}
+_VIDEO_SUFFIXES = (
+    ".3g2 .3gp .3gpp .asf .avi .dv .f4v .flv .m2t .m2ts .m4v .mkv .mod .mxf .mts .ogv .ts .vob .webm .wmv"
+)
+_MIME_TYPES = {
+    ".wav": "audio/x-wav",
+    ".mp4": "video/mp4",
+    **dict.fromkeys((".mov", ".qt"), "video/quicktime"),
+    **dict.fromkeys((".mpeg", ".mpg"), "video/mpeg"),
+    **dict.fromkeys(_VIDEO_SUFFIXES.split(), "video/*"),
+}
 _FILE_SCHEME = re.compile(r"^file:(///(?=[A-Za-z]:)|/(?=[A-Za-z]:|\.\.?/)|//(localhost)?(?=/))?")
 
 
@@ -29,8 +38,12 @@ class MediaLink:
     origin: float
 
     @property
+    def path(self) -> PurePosixPath:
+        return PurePosixPath((self.relative or self.absolute).replace("\\", "/"))
+
+    @property
     def name(self) -> str:
-        return PurePosixPath((self.relative or self.absolute).replace("\\", "/")).name
+        return self.path.name
 
     def follow(self, folder: Path) -> Path | None:
         """The file, from an .eaf in `folder`: by the relative link, the absolute one, or its name there."""
@@ -50,11 +63,21 @@ def absolute_link(recording: Path) -> str:
 
 
 def relative_link(recording: Path, folder: Path) -> str:
-    path = Path(os.path.relpath(_real(recording), folder.resolve())).as_posix()
+    path = relative_path(_real(recording), folder.resolve())
+    if path == _real(recording).as_posix():
+        return absolute_link(recording)
     return _writable(path if path.startswith("../") else f"./{path}")
 
 
-def mime_type(recording: Path) -> str:
+def relative_path(path: Path, folder: Path) -> str:
+    """`path` from `folder`, with forward slashes. On another of Windows' drives it can only be absolute."""
+    try:
+        return Path(os.path.relpath(path, folder)).as_posix()
+    except ValueError:
+        return path.absolute().as_posix()
+
+
+def mime_type(recording: PurePath) -> str:
     return _MIME_TYPES.get(recording.suffix.lower(), "audio/*")
 
 

@@ -15,6 +15,7 @@ _OTHER = regex.compile(
     # Toolbox's and FLEx's markers. In capitals they are more likely somebody's initials.
     r"|en|ft[a-z]?|ge|gl|gls|gn|id|lit|mb|nt|pos|ps|tr|trans"
 )
+_WORDS = regex.compile(r"words?|wd|tokens?|शब्द", regex.IGNORECASE)
 _NO_NAME = regex.compile(
     r"default|tier|text|speech|utterances?|sentences?|phrases?|unknown", regex.IGNORECASE
 )
@@ -41,6 +42,16 @@ def role_of(tier: Tier) -> Role:
     return Role.OTHER if any(map(_OTHER.fullmatch, _WORD.findall(tier.kind))) else Role.UNKNOWN
 
 
+def holds_words(tier: Tier) -> bool:
+    """Whether it divides phrases into their own words, and not into glosses or morphemes."""
+    for words in (_WORD.findall(tier.name.partition("@")[0]), _WORD.findall(tier.kind)):
+        if any(_OTHER.fullmatch(word) and not _WORDS.fullmatch(word) for word in words):
+            return False
+        if any(_WORDS.fullmatch(word) or _TRANSCRIPTION.fullmatch(word) for word in words):
+            return bool(tier.phrases) and not tier.has_vocabulary
+    return False
+
+
 def stated_speaker(tier: Tier) -> str:
     """The participant, or the speaker in the name of a draft's tier. Empty if there is neither."""
     if tier.participant and not _NO_NAME.fullmatch(tier.participant):
@@ -59,7 +70,8 @@ def speaker_in_name(tier: Tier) -> str:
     """`Ram` for `tx@Ram`, `Ram transcription` or `Ram`. Empty for `default` or `transcription`."""
     if TRANSCRIPTION_TIER.fullmatch(tier.name):
         return ""
-    name = tier.name.rpartition("@")[2].strip()
+    own = tier.root if tier.root and tier.is_subdivision and "@" not in tier.name else tier.name
+    name = own.rpartition("@")[2].strip()
     parts = _PART.findall(name)
     kept = [part for part in parts if not any(p.fullmatch(part) for p in (_TRANSCRIPTION, _OTHER, _NO_NAME))]
     return name if kept == parts else " ".join(kept)

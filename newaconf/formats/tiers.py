@@ -1,8 +1,8 @@
 """What ELAN and Praat files are read into, and how a user names their tiers."""
 
 import unicodedata
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -30,6 +30,7 @@ class Tier:
 
     `root` names the independent tier that this one depends on, and `kind` is its linguistic type.
     `is_subdivision` holds below a subdivision too, and `has_vocabulary` means a closed list of labels.
+    If it subdivides annotations that have times, `phrases` has each of those with its parts' text.
     """
 
     name: str
@@ -39,6 +40,7 @@ class Tier:
     kind: str = ""
     is_subdivision: bool = False
     has_vocabulary: bool = False
+    phrases: Mapping[Annotation, Annotation] = field(default_factory=dict)
 
     @property
     def has_text(self) -> bool:
