@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -12,9 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from newaconf.audio.read import Clip
+from newaconf.data.columns import find_cells
 from newaconf.data.paths import as_stored
+from newaconf.data.stretches import Listed, clips_of, parse_seconds
 from newaconf.errors import UserError
 from newaconf.files import check_writable, file_sha256, numbered_lines, parse_json
+from newaconf.formats.media import relative_path
 
 MANIFEST_SUFFIXES = (".jsonl", ".json")
 DROPPED_SUFFIX = ".dropped.jsonl"  # The rows that a command found unfit, beside its manifest.
@@ -47,7 +49,7 @@ def audio_filepath(path: Path, folder: Path) -> str:
     # The file's own name is not resolved: in a download cache it is a link to a blob with no suffix.
     with suppress(ValueError):  # A path with a null byte is a failed clip, and is still listed.
         path = Path(os.path.realpath(path.parent), path.name)
-    return Path(os.path.relpath(path, folder.resolve())).as_posix()
+    return relative_path(path, folder.resolve())
 
 
 def read_rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -80,16 +82,10 @@ def text_field(row: Mapping[str, Any], key: str, where: str) -> str:
 def row_clip(row: Mapping[str, Any], folder: Path, where: str) -> Clip:
     """The audio of a row whose manifest is in `folder`.
 
-    `duration` cuts a clip out of its file only beside an `offset`. Alone it is a note of the file's
+    `duration` cuts a clip out of its file only beside a start. Alone it is a note of the file's
     length, often a rounded one, and the whole file is read.
     """
-    audio = as_stored(folder, text_field(row, "audio_filepath", where))
-    offset = _seconds(row, _as_written(row, "offset"), where)
-    duration = _seconds(row, "duration" if offset is None else _as_written(row, "duration"), where)
-    channel = row.get(_as_written(row, "audio_channel"))
-    if channel is not None and (type(channel) is not int or channel < 1):
-        raise UserError(f'{where}: "audio_channel" must be a whole number from 1, not {channel!r}.')
-    return Clip(audio, channel=channel) if offset is None else Clip(audio, offset, duration, channel)
+    return clips_of([_listed(row, folder, where)], may_be_notes=True)[0]
 
 
 def channel_field(clip: Clip) -> dict[str, int]:
@@ -98,17 +94,20 @@ def channel_field(clip: Clip) -> dict[str, int]:
 
 
 def row_speaker(row: Mapping[str, Any]) -> str | None:
-    speaker = row.get(_as_written(row, "speaker"))
+    speaker = row.get(find_cells(row).get("speaker", "speaker"))
     return None if speaker in (None, "") else str(speaker)
 
 
 def read_manifest(path: Path, *, require_text: bool = True) -> list[Utterance]:
     """The utterances of a manifest, in order."""
+    rows = [_listed(row, path.parent, where) for where, row in read_rows(path)]
     utterances = []
-    for where, row in read_rows(path):
-        clip = row_clip(row, path.parent, where)
+    for (where, _, row), clip in zip(rows, clips_of(rows, may_be_notes=True), strict=True):
         text = text_field(row, "text", where) if require_text or row.get("text") is not None else ""
-        utterances.append(Utterance(clip, text, _seconds(row, "duration", where), row_speaker(row), row))
+        duration = clip.duration
+        if duration is None and row.get("duration") is not None:
+            duration = parse_seconds(row["duration"], f'{where}: "duration"')
+        utterances.append(Utterance(clip, text, duration, row_speaker(row), row))
     return utterances
 
 
@@ -145,18 +144,9 @@ def fingerprint(utterances: Sequence[Utterance]) -> str:
 
 
 def _as_written(row: Mapping[str, Any], key: str) -> str:
-    """`key` in the row's own letter case. Passed over, an "Offset" would give the wrong audio."""
+    """`key` in the row's own letter case."""
     return key if key in row else next((each for each in row if each.strip().lower() == key), key)
 
 
-def _seconds(row: Mapping[str, Any], key: str, where: str) -> float | None:
-    value = row.get(key)
-    if value is None:
-        return None
-    try:
-        seconds = math.nan if isinstance(value, bool) else float(value)
-    except (TypeError, ValueError, OverflowError):
-        seconds = math.nan
-    if not 0 <= seconds < 1e9:
-        raise UserError(f'{where}: "{key}" must be a number of seconds, such as 3.25, not {value!r}.')
-    return seconds
+def _listed(row: Mapping[str, Any], folder: Path, where: str) -> Listed:
+    return Listed(where, as_stored(folder, text_field(row, "audio_filepath", where)), row)

@@ -2,8 +2,9 @@
 
 import os
 import unicodedata
-from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import takewhile
+from pathlib import Path, PurePath, PurePosixPath
 
 # Windows hides these by an attribute, which other systems do not see.
 _SYSTEM_FOLDERS = ("$recycle.bin", "system volume information", "__macosx")
@@ -41,6 +42,29 @@ def as_stored(folder: Path, written: str) -> Path:
             return literal
         path /= stored
     return path
+
+
+def closest(old: PurePath, candidates: Sequence[Path]) -> list[Path]:
+    """The candidates for a file that has moved, whose paths end most like its `old` one."""
+
+    def shared_folders(path: Path) -> int:
+        return shared_parts([list(map(folded, reversed(each.parent.parts))) for each in (old, path)])
+
+    if len(candidates) < 2:
+        return list(candidates)
+    counts = list(map(shared_folders, candidates))
+    most = max(counts)
+    return [path for path, count in zip(candidates, counts, strict=True) if count == most]
+
+
+def shared_parts(paths: Iterable[Sequence[str]]) -> int:
+    """How many names all of the paths begin with."""
+    return sum(1 for _ in takewhile(lambda names: len(set(names)) == 1, zip(*paths, strict=False)))
+
+
+def folded(name: str) -> str:
+    """A name in the one form that Windows and macOS take all of its spellings for."""
+    return unicodedata.normalize("NFC", name).lower()
 
 
 def _is_hidden(name: str) -> bool:

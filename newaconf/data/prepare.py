@@ -2,18 +2,20 @@
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from newaconf.data.assignment import assign_splits, missing_splits
 from newaconf.data.corpora.entry import SPLITS, Entry
 from newaconf.data.corpora.measure import in_threads, seconds_or_fault
 from newaconf.data.corpora.source import Corpus, locate, open_corpus
+from newaconf.data.history import History
 from newaconf.data.manifest import Utterance, audio_filepath, channel_field, read_rows
 from newaconf.data.prepared_folder import OUTPUTS, SKIPPED, require_whole
-from newaconf.data.splits import hold_out, repeated_share, speaker_key
+from newaconf.data.splits import TRAIN, repeated_share, speaker_key
 from newaconf.errors import UserError, first_few
 from newaconf.files import already_exists, to_json_lines, write_outputs
 from newaconf.locks import exclusive
@@ -24,6 +26,7 @@ logger = logging.getLogger(__name__)
 Row = dict[str, Any]
 
 _FAULTS_SHOWN = 20
+_IGNORED = ("%ignore%", "%junk%")  # SayMore's marks for a segment that is not to be transcribed.
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,11 @@ class _Checked:
     is_embedded: bool = False
 
     @property
+    def utterance(self) -> Utterance:
+        seconds = self.entry.clip.duration if self.seconds is None else self.seconds
+        return Utterance(self.entry.clip, self.entry.text, seconds, self.entry.speaker)
+
+    @property
     def is_kept(self) -> bool:
         # Dropping a bad clip from an official test split would flatter the score; kept, it counts as deleted.
         can_be_scored = bool(normalise(self.entry.text)) and not self.entry.fault
@@ -71,7 +79,9 @@ def prepare(
     out_dir = out_dir.resolve()  # From a linked folder, `..` leads to the parent of the real one.
     location = source if isinstance(source, Path) else locate(source, language)
     corpus = _open(location, out_dir, language, tiers)
-    checked = list(in_threads(partial(_check, out_dir=out_dir, overwrite=overwrite), corpus.entries()))
+    checked = list(
+        in_threads(partial(_check, out_dir=out_dir, overwrite=overwrite), _not_ignored(corpus.entries()))
+    )
     faulty = [item for item in checked if item.fault]
     _report(faulty)
     _require_usable(checked, source)
@@ -79,26 +89,28 @@ def prepare(
     _warn_of_repeats(kept)
     _warn_of_shared_speakers(kept)
 
+    history = History([item.utterance for item in kept], location, out_dir)
+    sides = assign_splits([item.entry for item in kept], history, corpus.root)
     splits: dict[str, list[Row]] = {split: [] for split in SPLITS}
-    for item, split in zip(kept, _assign_splits(kept), strict=True):
+    for item, split in zip(kept, sides, strict=True):
         splits[split].append(_row(item, out_dir))
     prepared = Prepared(splits, [_skipped_row(item, out_dir) for item in faulty])
-    _write(prepared, corpus, {item.entry.clip.path for item in kept if item.is_embedded}, out_dir, overwrite)
-    return prepared
 
-
-def _write(prepared: Prepared, corpus: Corpus, embedded: set[Path], out_dir: Path, overwrite: bool) -> None:
-    rows = {SKIPPED: prepared.skipped} | {f"{split}.jsonl": prepared.splits[split] for split in SPLITS}
+    rows = {SKIPPED: prepared.skipped} | {f"{split}.jsonl": splits[split] for split in SPLITS}
     out_dir.mkdir(parents=True, exist_ok=True)
     with exclusive(out_dir / ".prepare.lock", out_dir):  # No other run may come between looking and writing.
         for name in OUTPUTS:
             path = out_dir / name
             if not overwrite and path.exists() and not _same_but_for_folders(path, rows[name]):
                 raise already_exists(path)
-        _store_audio(corpus, embedded, out_dir)
+        _store_audio(corpus, {item.entry.clip.path for item in kept if item.is_embedded}, out_dir)
+        # First, since a kill may come between the old manifests and the new.
+        if missing_splits(item.entry for item in kept):
+            history.record(sides)
         write_outputs(
             {out_dir / name: to_json_lines(rows[name]).encode() for name in OUTPUTS}, overwrite=True
         )
+    return prepared
 
 
 def _open(path: Path, out_dir: Path, language: str | None, tiers: Sequence[str]) -> Corpus:
@@ -116,6 +128,17 @@ def _open(path: Path, out_dir: Path, language: str | None, tiers: Sequence[str])
     corpus = open_corpus(path, is_output, language, tiers)
     logger.info("Reading %s.", first_few([str(listing) for listing in corpus.listings]))
     return corpus
+
+
+def _not_ignored(entries: Iterable[Entry]) -> Iterator[Entry]:
+    ignored = []
+    for entry in entries:
+        if entry.text.strip().lower() in _IGNORED:
+            ignored.append(entry.where)
+        else:
+            yield entry
+    if ignored:
+        logger.info("Leaving out the segments that are marked to be ignored: %s.", first_few(ignored))
 
 
 def _check(entry: Entry, out_dir: Path, overwrite: bool) -> _Checked:
@@ -148,7 +171,11 @@ def _require_usable(checked: list[_Checked], source: str | Path) -> None:
     if all(item.fault for item in checked):
         raise UserError(f"Nothing in {source} can be used. {cure}")
     official = {item.entry.split for item in checked if item.entry.split}
-    if official and (lost := (official | {"train"}) - {item.entry.split for item in checked if item.is_kept}):
+    if TRAIN in official and (unmarked := [item.entry.where for item in checked if not item.entry.split]):
+        raise UserError(
+            f"{unmarked[0]}: other rows have a split, and this has none. Write train, dev or test."
+        )
+    if lost := (official | {TRAIN}) - {item.entry.split or TRAIN for item in checked if item.is_kept}:
         raise UserError(f"Nothing in the {min(lost)} split of {source} can be used. {cure}")
 
 
@@ -159,22 +186,11 @@ def _warn_of_repeats(kept: list[_Checked]) -> None:
 
 
 def _warn_of_shared_speakers(kept: list[_Checked]) -> None:
-    sides = {(speaker_key(item.entry.speaker), item.entry.split) for item in kept}
-    counts = Counter[str | None](speaker for speaker, split in sides if speaker and split)
+    sides = {(speaker_key(item.entry.speaker), item.entry.split or TRAIN) for item in kept}
+    counts = Counter[str | None](speaker for speaker, _ in sides if speaker)
     names = {item.entry.speaker or "" for item in kept}
     if shared := sorted(name for name in names if counts[speaker_key(name)] > 1):
         logger.warning("The official splits share speakers, and are kept so: %s.", first_few(shared))
-
-
-def _assign_splits(kept: list[_Checked]) -> list[str]:
-    """The official splits, with those that they lack taken out of train."""
-    splits = [item.entry.split or "train" for item in kept]
-    if missing := [split for split in ("test", "dev") if split not in splits]:
-        train = {index: item for index, item in enumerate(kept) if splits[index] == "train"}
-        pool = [Utterance(i.entry.clip, i.entry.text, i.seconds, i.entry.speaker) for i in train.values()]
-        for index, split in zip(train, hold_out(pool, missing), strict=True):
-            splits[index] = split
-    return splits
 
 
 def _row(item: _Checked, out_dir: Path) -> Row:
@@ -182,7 +198,7 @@ def _row(item: _Checked, out_dir: Path) -> Row:
     row = {
         "audio_filepath": audio_filepath(clip.path, out_dir),
         "text": item.entry.text,
-        "duration": clip.duration if item.seconds is None else item.seconds,
+        "duration": item.utterance.duration,
         "offset": clip.offset if clip.offset or clip.duration is not None else None,
         "speaker": item.entry.speaker,
         **channel_field(clip),

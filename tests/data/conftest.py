@@ -18,10 +18,12 @@ class Workshop:
         self.source.mkdir()
 
     @staticmethod
-    def wav(seconds, level=0.25):
+    def wav(seconds, level=0.25, channels=1):
         stream = io.BytesIO()
         subtype = "PCM_16" if np.isfinite(level) else "FLOAT"
-        soundfile.write(stream, np.full(round(seconds * RATE), level), RATE, subtype, format="WAV")
+        soundfile.write(
+            stream, np.full((round(seconds * RATE), channels), level), RATE, subtype, format="WAV"
+        )
         return stream.getvalue()
 
     def write(self, name, content):
@@ -52,6 +54,12 @@ class Workshop:
     def snapshot(self):
         files = [path for path in self.out.rglob("*") if path.is_file()]
         return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in files}
+
+
+@pytest.fixture(autouse=True)
+def _own_records(tmp_path_factory, monkeypatch):
+    """`prepare` records its splits, and many tests make the same corpus."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
 
 
 @pytest.fixture

@@ -88,10 +88,12 @@ def test_kaggle_paths_are_found_by_name(cli, shop):
 
 def test_an_ambiguous_name_is_an_error(cli, shop):
     kaggle_corpus(shop)
-    shop.audio("backup/NEW0002.wav")
+    shop.audio("backup/audio/NEW0002.wav")
     result = cli("prepare", shop.source, shop.out)
     assert result.status == 1
-    assert all(part in result.err for part in ("nemo_val.json:1", "backup/NEW0002", "audio/audio/NEW0002"))
+    assert all(
+        part in result.err for part in ("nemo_val.json:1", "backup/audio/NEW0002", "audio/audio/NEW0002")
+    )
 
 
 @pytest.mark.parametrize(

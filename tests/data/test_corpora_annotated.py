@@ -141,8 +141,11 @@ def test_only_a_real_name_is_one_speaker_in_two_files(cli, shop, tiers, expected
         annotate(shop, f"{number}.TextGrid", {tier: said(number)})
     assert cli("prepare", shop.source, shop.out).status == 0
     assert speakers(shop) == {str(number): speaker for number, speaker in enumerate(expected)}
-    for split in ("train", "dev", "test"):
-        assert len({row.get("speaker", row["audio_filepath"]) for row in shop.rows(split)}) == 1
+    train, held = (
+        {row.get("speaker", row["audio_filepath"]) for row in shop.rows(*splits)}
+        for splits in (["train"], ["dev", "test"])
+    )
+    assert (len(train), len(held), train & held) == (2, 1, set())
 
 
 def test_folders_mark_splits_and_file_names_do_not(cli, shop):

@@ -46,7 +46,7 @@ def server(shop, tmp_path, monkeypatch):
 def test_it_is_fetched_once_and_split_by_speaker(cli, shop, server, tmp_path):
     assert [cli("prepare", "openslr43", shop.out).status for _ in range(2)] == [0, 0]
     assert server.requests == 1
-    speakers = [{row["speaker"] for row in shop.rows(split)} for split in ("train", "dev", "test")]
+    speakers = [{row["speaker"] for row in shop.rows(*side)} for side in (["train"], ["dev", "test"])]
     assert sorted(speaker for side in speakers for speaker in side) == ["0000", "0001", "0002", "0003"]
     assert all(row["text"].startswith('"क" nep_') for row in shop.rows())
     assert [path.parent.name for path in tmp_path.rglob("escaped.txt")] == ["openslr43"]

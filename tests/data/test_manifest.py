@@ -31,7 +31,7 @@ def test_optional_keys_count_in_any_case(tmp_path):
         (f"Field notes\n{ROW}".encode(), "m.jsonl:1: not valid JSON"),
         (b'{"audio_filepath": "a.wav"}', '"text" is missing'),
         (b'{"audio_filepath": "a.wav", "text": "\\ud800"}', "cannot be stored as UTF-8"),
-        (ROW.replace("2}", "NaN}").encode(), '"duration" must be a number'),
+        (ROW.replace("2}", "NaN}").encode(), '"duration": nan is not a time'),
     ],
 )
 def test_a_fault_names_its_line_and_cause(tmp_path, content, message):

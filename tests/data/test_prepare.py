@@ -122,8 +122,10 @@ def test_a_missing_split_is_taken_from_train(cli, shop, given, missing):
     official(shop, train=18, **{given: 3})
     assert cli("prepare", shop.source, shop.out).status == 0
     assert [row["text"] for row in shop.rows(given)] == [f"{given}{number}" for number in range(3)]
-    assert [row["text"][:5] for row in shop.rows(missing)] == ["train"] * 2
-    assert len(shop.rows("train")) == 16
+    assert sorted(row["text"] for row in shop.rows("train", missing)) == sorted(
+        f"train{n}" for n in range(18)
+    )
+    assert 1 <= len(shop.rows(missing)) <= 4
 
 
 def test_repeated_test_sentences_are_reported(cli, shop):

@@ -3,18 +3,21 @@
 import logging
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from pathlib import Path
-from urllib.parse import unquote
+from functools import partial
+from pathlib import Path, PurePosixPath
 
 from newaconf.audio.read import Clip
 from newaconf.data.corpora.entry import Entry
 from newaconf.data.corpora.finder import AudioFinder
-from newaconf.data.corpora.tier_choice import obvious_tiers
+from newaconf.data.corpora.tier_choice import as_phrases, obvious_tiers, with_words
 from newaconf.data.corpora.versions import without_versions
+from newaconf.data.paths import closest
 from newaconf.errors import UserError, first_few
 from newaconf.formats.elan_reader import Eaf
+from newaconf.formats.media import relative_path
+from newaconf.formats.microphones import Microphones, Source
 from newaconf.formats.roles import is_placeholder, speaker_in_name, stated_channel, stated_speaker
 from newaconf.formats.textgrid import PRAAT_OPENS, read_textgrid
 from newaconf.formats.tiers import Tier, clip_of, list_tiers, matching
@@ -36,7 +39,7 @@ def read_annotated(files: Sequence[Path], root: Path, patterns: Sequence[str]) -
     read: dict[str, Tier] = {}
     unread: dict[str, Tier] = {}
     for file in files:
-        tiers, recording, origin = _open(file, finder)
+        tiers, source_of = _open(file, finder)
         chosen = matching(tiers, patterns) if patterns else obvious_tiers(tiers)
         if chosen is None:
             raise UserError(
@@ -44,38 +47,33 @@ def read_annotated(files: Sequence[Path], root: Path, patterns: Sequence[str]) -
                 f"Name each with --tier, or with a pattern such as --tier 'tx@*':{list_tiers(tiers)}"
             )
         read |= {tier.name: tier for tier in chosen}
-        unread |= {tier.name: tier for tier in tiers if tier not in chosen}
-        scope = f"{Path(os.path.relpath(recording, root)).as_posix()}:" if len(files) > 1 else ""
-        fault = "no tier is named by --tier" if patterns and not chosen else None
-        entries[file] = [
-            entry
-            for tier in chosen
-            for entry in _entries(file, tier, recording, origin, _speaker(tier, scope))
-        ] or [Entry(str(file), Clip(recording), "", fault=fault)]
+        unread |= {tier.name: tier for tier in tiers if all(tier.name != each.name for each in chosen)}
+        entries[file] = []
+        for tier in map(as_phrases, chosen):
+            source = source_of(tier)
+            scope = f"{relative_path(source.path, root)}:" if len(files) > 1 else ""
+            entries[file] += _entries(file, tier, source, _speaker(tier, scope))
+        if not entries[file]:
+            fault = "no tier is named by --tier" if patterns and not chosen else None
+            entries[file] = [Entry(str(file), Clip(source_of(Tier("", [])).path), "", fault=fault)]
     _report(patterns, read, unread, files[0] if len(files) == 1 else root)
     return without_versions(entries)
 
 
-def _open(file: Path, finder: AudioFinder) -> tuple[list[Tier], Path, float]:
-    """The tiers, the recording and its time origin. A missing recording gets the path where it should be."""
+def _open(file: Path, finder: AudioFinder) -> tuple[list[Tier], Callable[[Tier], Source]]:
+    """The tiers, and the recording of each. A missing recording gets the path where it should be."""
+    by_name = partial(_by_name, file, finder)
     if file.suffix.lower() == ".textgrid":
-        found = _by_name(file, file.stem, finder) or _by_name(file, _CHANNEL.sub("", file.stem), finder)
-        return read_textgrid(file), found or file.with_suffix(""), 0.0
+        found = by_name(PurePosixPath(file.stem)) or by_name(PurePosixPath(_CHANNEL.sub("", file.stem)))
+        return read_textgrid(file), lambda _: Source(found or file.with_suffix(""))
     eaf = Eaf(file)
-    if linked := eaf.find_recording():
-        return eaf.tiers, *linked
-    # Only the linked names, if there are any: another file may not start at the same moment.
-    names = [(link.name, link.origin) for link in eaf.links.values()] or [(file.stem, 0.0)]
-    for name, origin in names:
-        if recording := _by_name(file, name, finder) or _by_name(file, unquote(name), finder):
-            return eaf.tiers, recording, origin
-    return eaf.tiers, file.parent / names[0][0], names[0][1]
+    return with_words(eaf.tiers), Microphones(eaf, by_name).source_of
 
 
-def _by_name(file: Path, name: str, finder: AudioFinder) -> Path | None:
+def _by_name(file: Path, finder: AudioFinder, written: PurePosixPath) -> Path | None:
     """The recording beside `file`, or else anywhere in the corpus."""
-    matches = finder.named(name)
-    matches = [match for match in matches if match.parent == file.parent] or matches
+    matches = finder.named(written.name)
+    matches = [match for match in matches if match.parent == file.parent] or closest(written, matches)
     # Praat cannot open a phone's M4A, so the WAV that was made from it is the one that was annotated.
     if len({match.parent for match in matches}) == 1:
         matches = [match for match in matches if match.suffix.lower() in PRAAT_OPENS] or matches
@@ -95,7 +93,8 @@ def _speaker(tier: Tier, scope: str) -> str | None:
     return (scope + name if is_placeholder(name) else name) if name else None
 
 
-def _entries(file: Path, tier: Tier, recording: Path, origin: float, speaker: str | None) -> list[Entry]:
+def _entries(file: Path, tier: Tier, source: Source, speaker: str | None) -> list[Entry]:
+    recording, origin = source
     entries = []
     missing = None if os.path.isfile(recording) else f"No such file; put the recording beside {file.name}"  # noqa: PTH113
     for annotation in tier.annotations:

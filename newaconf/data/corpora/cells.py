@@ -10,7 +10,7 @@ from newaconf.errors import UserError
 
 DELIMITERS = "\t;|,"
 
-_NEEDLESSLY_QUOTED = re.compile(r'[\t|]"[^"\t|,;\n]+"$', re.MULTILINE)
+_NEEDLESSLY_QUOTED = re.compile(r'(^|[\t|])"[^"\t|,;\n]+"($|[\t|])')
 
 
 class Row(NamedTuple):
@@ -47,8 +47,8 @@ def _quoted_rows(path: Path, lines: list[str], first: int, delimiter: str) -> It
     number = first + 1
     try:
         for cells in reader:
-            if any(delimiter in cell.partition("\n")[2] for cell in cells):
-                raise csv.Error  # A stray quote has swallowed the rows below it.
+            if _has_swallowed_a_row(cells, delimiter):
+                raise csv.Error
             yield Row(number, cells)
             number = first + reader.line_num + 1
     except csv.Error:
@@ -56,6 +56,14 @@ def _quoted_rows(path: Path, lines: list[str], first: int, delimiter: str) -> It
             f"{path}:{number}: the quotation marks do not enclose one cell on one line. Put the whole "
             'transcript in "quotes", and double those inside it.'
         ) from None
+
+
+def _has_swallowed_a_row(cells: list[str], delimiter: str) -> bool:
+    """Between two stray quotes lie the cells after one and the cells before the other."""
+    return any(
+        "\n" in cell and delimiter in (cell.partition("\n")[2] if position else cell)
+        for position, cell in enumerate(cells)
+    )
 
 
 def _not_blank(rows: Iterator[Row]) -> list[Row]:

@@ -1,6 +1,5 @@
 """What every layout is read into."""
 
-import math
 import re
 from dataclasses import dataclass, field
 
@@ -45,24 +44,11 @@ def split_named_by(name: str) -> str | None:
     return splits.pop() if len(splits) == 1 else None
 
 
-def parse_split(value: str, where: str) -> str:
-    split = split_named_by(value)
+def parse_split(value: object, where: str) -> str | None:
+    """An empty cell marks no split: a corpus may name only its test rows."""
+    if value in (None, ""):
+        return None
+    split = split_named_by(str(value))
     if split is None:
         raise UserError(f"{where}: {value!r} is not a split. Write train, dev or test.")
     return split
-
-
-def parse_seconds(value: str, where: str) -> float:
-    try:
-        seconds = float(value)
-    except ValueError:
-        seconds = math.nan
-    if not 0 <= seconds < 1e9:
-        raise UserError(f"{where}: {value!r} is not a time. Write it in seconds, such as 63.25.")
-    return seconds
-
-
-def seconds_between(start: float, end: float, where: str) -> float:
-    if end <= start:
-        raise UserError(f"{where}: the end, {end:g} s, is not after the start, {start:g} s. Mend the times.")
-    return round(end - start, 6)

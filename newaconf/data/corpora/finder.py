@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 
 from newaconf.audio.read import AUDIO_SUFFIXES
-from newaconf.data.paths import as_stored, files_under, portable
+from newaconf.data.paths import as_stored, closest, files_under, folded, portable
 from newaconf.errors import UserError, first_few
 
 # Stands in for the audio of a row that names none, so that the row is listed with the other missing files.
@@ -22,7 +22,7 @@ class AudioFinder:
         self._claims: dict[Path, tuple[tuple[Path, bool], str]] = {}
 
     def find(self, written: str, where: str, *folders: Path) -> Path:
-        """The file at `written`, taken from one of `folders`, or else the only one with its name.
+        """The file at `written`, taken from one of `folders`, or else the one whose path ends as it does.
 
         A name may lack its suffix or differ in case. A file that is nowhere gets its expected path.
         """
@@ -46,9 +46,9 @@ class AudioFinder:
         return bool(self.named(portable(written).name))
 
     def named(self, name: str) -> list[Path]:
-        """The audio files with that name, which may lack its suffix. Its case counts only if it fits."""
-        in_any_case = self._by_name.get(_nfc(name).lower(), [])
-        return [path for path in in_any_case if _is_named(path, name)] or in_any_case
+        """The files of that `name` or `folder/name`, which may lack its suffix. Case counts if it fits."""
+        in_any_case = self._by_name.get(folded(name), [])
+        return [path for path in in_any_case if _is_named(path, portable(name).name)] or in_any_case
 
     def _claim(self, found: Path, expected: Path, where: str) -> Path:
         """Refuse one file to rows that name it in different folders or case: one of them has lost its own."""
@@ -61,21 +61,33 @@ class AudioFinder:
         return found
 
     def _namesakes(self, path: PurePosixPath, folder: Path) -> list[Path]:
-        everywhere = self.named(path.name)
-        if path.is_absolute() or not everywhere:
-            return everywhere
         named_folder = as_stored(folder, str(path.parent))
-        inside = [match for match in everywhere if match.is_relative_to(named_folder)]
+        is_there = not path.is_absolute() and os.path.isdir(named_folder)  # noqa: PTH112
+        if not is_there and (in_such_a_folder := self.named(f"{path.parent.name}/{path.name}")):
+            return closest(path, in_such_a_folder)
+        everywhere = self.named(path.name)
         # If ram/ is there but ram/1.wav is not, the file is missing: sita/1.wav is no substitute.
-        return inside if inside or (path.parent.name and named_folder.is_dir()) else everywhere
+        if is_there:
+            inside = [match for match in everywhere if match.is_relative_to(named_folder)]
+            return inside if inside or path.parent.name else everywhere
+        return [] if len(everywhere) > 1 and folded(path.parent.name) in self._folder_names else everywhere
+
+    @cached_property
+    def files(self) -> list[Path]:
+        return [path for path in files_under(self._root) if path.suffix.lower() in AUDIO_SUFFIXES]
+
+    @cached_property
+    def _folder_names(self) -> set[str]:
+        return {folded(path.parent.name) for path in self.files if path.parent != self._root}
 
     @cached_property
     def _by_name(self) -> dict[str, list[Path]]:
         index = defaultdict(list)
-        for path in files_under(self._root):
-            if path.suffix.lower() in AUDIO_SUFFIXES:
-                index[_nfc(path.name).lower()].append(path)
-                index[_nfc(path.stem).lower()].append(path)
+        for path in self.files:
+            for name in (path.name, path.stem):
+                index[folded(name)].append(path)
+                if path.parent != self._root:
+                    index[folded(f"{path.parent.name}/{name}")].append(path)
         return dict(index)
 
 

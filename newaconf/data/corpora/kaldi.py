@@ -1,11 +1,13 @@
 """Kaldi data directories: `wav.scp` and `text`, and optionally `utt2spk` and `segments`."""
 
+import re
 from pathlib import Path
 from typing import NamedTuple
 
 from newaconf.audio.read import Clip
-from newaconf.data.corpora.entry import Entry, parse_seconds, seconds_between
+from newaconf.data.corpora.entry import Entry
 from newaconf.data.corpora.finder import NO_FILE, AudioFinder
+from newaconf.data.stretches import parse_seconds, seconds_between
 from newaconf.errors import UserError
 from newaconf.files import numbered_lines
 
@@ -51,6 +53,11 @@ def read_kaldi(wav_scp: Path, finder: AudioFinder) -> list[Entry]:
     return entries
 
 
+def recipe_folders(folder: Path) -> list[Path]:
+    """Paths start from the recipe's folder, which is a little above data/train or is the working one."""
+    return [folder, *folder.resolve().parents[:3], Path.cwd()]
+
+
 def _read_keyed(path: Path) -> dict[str, _Line]:
     lines: dict[str, _Line] = {}
     for number, line in numbered_lines(path):
@@ -67,19 +74,22 @@ def _recording(line: _Line, folder: Path, finder: AudioFinder) -> Path:
             f"{line.where}: this is a pipe, and newaconf never runs commands. Give the audio file's path "
             "instead; any common format and sample rate will do."
         )
-    # Kaldi's paths start from the recipe's folder, which is a little above data/train or is the working one.
-    return finder.find(line.value.strip('"'), line.where, folder, *folder.resolve().parents[:3], Path.cwd())
+    return finder.find(line.value.strip('"'), line.where, *recipe_folders(folder))
 
 
 def _segment(line: _Line, recordings: dict[str, Path]) -> Clip:
     fields = line.value.split()
-    if len(fields) != 3:
-        raise UserError(f"{line.where}: write an utterance id, a recording id, a start and an end.")
-    recording, start, end = fields
+    if len(fields) not in (3, 4) or not all(re.fullmatch("[0-9]{1,4}", each) for each in fields[3:]):
+        raise UserError(
+            f"{line.where}: write an utterance id, a recording id, a start, an end and, "
+            "if it is of one channel, that channel's number from 0."
+        )
+    recording, start, end = fields[:3]
+    channel = int(fields[3]) + 1 if fields[3:] else None
     if recording not in recordings:
         raise UserError(f"{line.where}: the recording '{recording}' is not in {WAV_SCP}. Add it there.")
     offset = parse_seconds(start, line.where)
     if end == _UNTIL_THE_END:
-        return Clip(recordings[recording], offset)
+        return Clip(recordings[recording], offset, channel=channel)
     duration = seconds_between(offset, parse_seconds(end, line.where), line.where)
-    return Clip(recordings[recording], offset, duration)
+    return Clip(recordings[recording], offset, duration, channel)

@@ -12,7 +12,6 @@ def read_nemo(path: Path, finder: AudioFinder) -> list[Entry]:
     entries = []
     for (where, row), utterance in zip(read_rows(path), read_manifest(path), strict=True):
         clip = replace(utterance.clip, path=finder.find(row["audio_filepath"], where, path.parent))
-        speaker = utterance.speaker or parse_label(row.get("speaker_id"))
         language = parse_label(row.get("lang") or row.get("language"))
-        entries.append(Entry(where, clip, utterance.text, speaker, language=language))
+        entries.append(Entry(where, clip, utterance.text, utterance.speaker, language=language))
     return entries

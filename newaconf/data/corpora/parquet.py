@@ -3,13 +3,15 @@
 import hashlib
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from newaconf.audio.read import AUDIO_SUFFIXES, Clip
-from newaconf.data.corpora.columns import find_columns
+from newaconf.data.columns import find_columns
 from newaconf.data.corpora.entry import Entry, parse_label, parse_split
 from newaconf.data.corpora.finder import AudioFinder
+from newaconf.data.stretches import Listed, clips_of
 from newaconf.errors import UserError
 
 _ROWS_IN_MEMORY = 32
@@ -17,23 +19,29 @@ _ROWS_IN_MEMORY = 32
 
 def read_parquet(path: Path, finder: AudioFinder) -> Iterator[Entry]:
     """The entries one by one, since together their audio may not fit in memory."""
+    entries, listed = [], []
     for number, row in enumerate(_read_rows(path), 1):
         where = f"{path}:{number}"
         text = "" if row["text"] is None else row["text"]
         if not isinstance(text, str):
             raise UserError(f"{where}: the transcript is {type(text).__name__}. Store it as a string.")
         speaker, language = parse_label(row.get("speaker")), parse_label(row.get("language"))
-        split = parse_split(str(row["split"]), where) if "split" in row else None
+        split = parse_split(row.get("split"), where)
         written, data = _audio(row["audio"], where)
         if data is None:
             audio = finder.find(written, where, path.parent)
-        else:
+            entries.append(Entry(where, Clip(audio), text, speaker, split, language=language))
+            listed.append(Listed(where, audio, row["cells"]))
+        else:  # It is cut already, so any times are of the recording that it came from.
             audio = Path(_file_name(str(row.get("id") or ""), written, data))
-        yield Entry(where, Clip(audio), text, speaker, split, embedded=data, language=language)
+            (clip,) = clips_of([Listed(where, audio, {"audio_channel": row.get("channel")})])
+            yield Entry(where, clip, text, speaker, split, embedded=data, language=language)
+    for entry, clip in zip(entries, clips_of(listed, may_be_notes=True), strict=True):
+        yield replace(entry, clip=clip)
 
 
 def _read_rows(path: Path) -> Iterator[dict[str, Any]]:
-    """The rows, with their cells under the names of their roles."""
+    """The rows, with their cells under the names of their roles, and under "cells" as they are named."""
     import pyarrow
     import pyarrow.parquet
 
@@ -45,9 +53,12 @@ def _read_rows(path: Path) -> Iterator[dict[str, Any]]:
                 raise UserError(
                     f"{path} has the columns {', '.join(header)}. It needs an 'audio' and a 'sentence'."
                 )
-            for batch in table.iter_batches(_ROWS_IN_MEMORY, columns=list(names.values())):
+            # Also the plain columns that have no role, since one of them may hold times.
+            plain = (pyarrow.types.is_integer, pyarrow.types.is_floating, pyarrow.types.is_string)
+            others = [each.name for each in table.schema_arrow if any(is_a(each.type) for is_a in plain)]
+            for batch in table.iter_batches(_ROWS_IN_MEMORY, columns=sorted({*names.values(), *others})):
                 for row in batch.to_pylist():
-                    yield {role: row[name] for role, name in names.items()}
+                    yield {role: row[name] for role, name in names.items()} | {"cells": row}
     except (pyarrow.ArrowException, OSError):
         raise UserError(f"{path} is not a parquet file, or not all of one. Download it again.") from None
 

@@ -16,10 +16,12 @@ from newaconf.data.corpora.finder import AudioFinder
 from newaconf.data.corpora.fleurs import is_fleurs, read_fleurs
 from newaconf.data.corpora.kaldi import WAV_SCP, read_kaldi, table_name
 from newaconf.data.corpora.languages import check_one_folder, in_language, names_language, unmixed
+from newaconf.data.corpora.lhotse import is_lhotse, lhotse_reader, read_cuts, read_supervisions
 from newaconf.data.corpora.nemo import read_nemo
 from newaconf.data.corpora.openslr import INDEX_COLUMNS, read_openslr
+from newaconf.data.corpora.paired import has_pairs, read_paired
 from newaconf.data.corpora.parquet import read_parquet
-from newaconf.data.corpora.table import TABLE_SUFFIXES, read_table
+from newaconf.data.corpora.table import TABLE_SUFFIXES, lists_clips, read_table
 from newaconf.data.manifest import DROPPED_SUFFIX, is_manifest
 from newaconf.data.paths import files_under
 from newaconf.errors import UserError, first_few
@@ -35,10 +37,18 @@ def _read_table_or_fleurs(path: Path, finder: AudioFinder) -> list[Entry]:
 
 
 # Where a folder holds several layouts side by side, the earlier one is read.
-_PREFERENCE: tuple[Reader, ...] = (read_nemo, read_parquet, read_kaldi, read_openslr, _read_table_or_fleurs)
+_PREFERENCE: tuple[Reader, ...] = (
+    read_nemo,
+    read_cuts,
+    read_supervisions,
+    read_parquet,
+    read_kaldi,
+    read_openslr,
+    _read_table_or_fleurs,
+)
 _LAYOUTS = (
-    "parquet files, JSON Lines manifests, a Kaldi wav.scp, an OpenSLR index, a CSV or TSV file, "
-    "or ELAN or Praat files"
+    "parquet files, JSON Lines manifests, lhotse's cuts or supervisions, a Kaldi wav.scp, an OpenSLR index, "
+    "a CSV or TSV file, ELAN or Praat files, or clips that each have a .lab or .txt file beside them"
 )
 _SHARD = re.compile(r"[-_]?\d+(-of-(?P<count>\d+).*)?\.parquet$")
 
@@ -83,13 +93,20 @@ def open_corpus(
 ) -> Corpus:
     """The corpus in a file or a folder. Files for which `is_output` holds are no part of it.
 
-    ELAN and Praat files are read if `tiers` are named, or if there is no other listing.
+    ELAN and Praat files are read if `tiers` are named, or if there is no other listing. Last come clips
+    with a transcript beside each.
     """
     everything = list(files_under(path)) if path.is_dir() else [path]
     annotated = [file for file in everything if is_annotated(file)]
     files = [file for file in everything if _is_listing(file) and not is_output(file)]
     if tiers and not annotated:
         raise UserError(f"--tier is for .eaf and .TextGrid files, and {path} has none. Leave it out.")
+    finder = AudioFinder(path)
+    is_paired = path.is_dir() and not tiers and all(map(_is_table, files)) and has_pairs(everything)
+    if is_paired and not any(is_fleurs(file) or lists_clips(file, finder) for file in files):
+        if not annotated:
+            return _open_paired(path, finder, language)
+        logger.warning("Not reading the .lab and .txt files in %s, since it has ELAN or Praat files.", path)
     if annotated and (tiers or not files):
         return _open_annotated(path if path.is_dir() else path.parent, annotated, language, tiers)
     if not path.is_dir():
@@ -103,18 +120,35 @@ def open_corpus(
 
 
 def _open_annotated(root: Path, files: list[Path], language: str | None, tiers: Sequence[str]) -> Corpus:
-    files = _in_language(files, root, language)
-    # Only a folder's whole name marks a split: test.eaf and "training day" are ordinary names.
+    splits = _split_by_folder(_in_language(files, root, language), root)
+    entries = read_annotated(list(splits), root, tiers)
+    listings = {file: splits[file] for file in entries}
+    return Corpus(root, lambda file, _: entries[file], listings, _row_language(listings, root, language))
+
+
+def _open_paired(root: Path, finder: AudioFinder, language: str | None) -> Corpus:
+    splits = _split_by_folder(_in_language(finder.files, root, language), root)
+    entries = read_paired(list(splits), root, language)
+    listings = {file: splits[file] for file in entries}
+    return Corpus(root, lambda file, _: [entries[file]], listings, _row_language(listings, root, language))
+
+
+def _split_by_folder(files: list[Path], root: Path) -> dict[Path, str | None]:
+    """Only a folder's whole name marks a split: test.eaf and "training day" are ordinary names."""
     tops = {file: file.relative_to(root).parts[0] for file in files}
     splits = {file: split_named_by(top) if top.isalpha() else None for file, top in tops.items()}
     if "train" not in splits.values():
-        splits = dict.fromkeys(files)
-    elif others := [str(file) for file in files if not splits[file]]:
-        logger.info("Not reading %s.", first_few(others))
-        files = [file for file in files if splits[file]]
-    entries = read_annotated(files, root, tiers)
-    listings = {file: splits[file] for file in entries}
-    return Corpus(root, lambda file, _: entries[file], listings, _row_language(listings, root, language))
+        return dict.fromkeys(files)
+    _warn_of_no_split([file for file in files if not splits[file]])
+    return {file: split for file, split in splits.items() if split}
+
+
+def _warn_of_no_split(files: Sequence[Path]) -> None:
+    if files:
+        logger.warning(
+            "Not reading %s: only the official splits are, and it is in none of them.",
+            first_few([str(file) for file in files]),
+        )
 
 
 def _in_language(files: list[Path], root: Path, language: str | None) -> list[Path]:
@@ -144,13 +178,16 @@ def _choose_listings(path: Path, files: list[Path], language: str | None) -> Cor
     depth, layout = min(found, key=lambda key: ("train" not in found[key].values(), key))
     listings = found[depth, layout]
     if "train" in listings.values():
+        _warn_of_no_split([file for file, split in listings.items() if not split])
         listings = {file: split for file, split in listings.items() if split}
     else:
         listings = dict.fromkeys(listings)
     check_one_folder(listings, path)
     for split in dict.fromkeys(listings.values()):
         _check_one_whole([file for file in listings if listings[file] == split], split)
-    if others := [str(file) for group in found.values() for file in group if file not in listings]:
+    if others := [
+        str(file) for group in found.values() for file in group if file not in found[depth, layout]
+    ]:
         logger.info("Not reading %s.", first_few(others))
     return Corpus(path, _PREFERENCE[layout], listings, _row_language(listings, path, language))
 
@@ -167,6 +204,10 @@ def _is_listing(file: Path) -> bool:
     )
 
 
+def _is_table(file: Path) -> bool:
+    return _reader_for(file) is _read_table_or_fleurs
+
+
 def _reader_for(file: Path) -> Reader | None:
     if table_name(file) == WAV_SCP:
         return read_kaldi
@@ -176,13 +217,15 @@ def _reader_for(file: Path) -> Reader | None:
         return read_parquet
     if file.suffix.lower() in TABLE_SUFFIXES:
         return _read_table_or_fleurs
-    return read_nemo if is_manifest(file) else None
+    if not is_manifest(file):
+        return None
+    return lhotse_reader(file) if is_lhotse(file) else read_nemo
 
 
 def _is_other_json(file: Path) -> bool:
     """Whether a `.json` file is something like `dataset_info.json`, rather than a manifest."""
     return file.suffix.lower() == ".json" and not (
-        split_named_by(file.stem) or "manifest" in file.stem.lower()
+        split_named_by(file.stem) or "manifest" in file.stem.lower() or is_lhotse(file)
     )
 
 

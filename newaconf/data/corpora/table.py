@@ -1,23 +1,23 @@
 """A CSV or TSV file beside its audio, as people save them."""
 
-import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import dropwhile
 from pathlib import Path
 
 from newaconf.audio.read import AUDIO_SUFFIXES, Clip
+from newaconf.data.columns import column_key, find_columns
 from newaconf.data.corpora.cells import DELIMITERS, read_cells, split_line
-from newaconf.data.corpora.columns import column_key, find_columns
-from newaconf.data.corpora.entry import Entry, parse_label, parse_seconds, parse_split, seconds_between
+from newaconf.data.corpora.entry import Entry, parse_label, parse_split
 from newaconf.data.corpora.finder import AudioFinder
+from newaconf.data.stretches import Listed, clips_of
 from newaconf.errors import UserError
 from newaconf.files import read_text
 
 TABLE_SUFFIXES = (".csv", ".tsv")
 
 _LINES_ABOVE_HEADER = 20
-_START_OF_A_CLIP = re.compile(r"start|begin|offset|onset|tmin|xmin|from")
+_TIMES = ("start", "offset", "end", "duration")
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def read_table(path: Path, finder: AudioFinder, roles: Sequence[str] = ()) -> li
     if not header:
         rows = list(dropwhile(lambda row: _is_title(row.cells, finder), rows))
 
-    entries = []
+    entries, listed = [], []
     for line, cells in rows:
         if cells == header:  # It comes again where tables were pasted together.
             continue
@@ -61,43 +61,29 @@ def read_table(path: Path, finder: AudioFinder, roles: Sequence[str] = ()) -> li
                 f'and put a transcript that holds {shape.delimiter!r} in "quotes".'
             )
         padded = cells + [""] * width
+        if shape.delimiter != ",":  # Where the decimal mark is a comma, a spreadsheet parts cells otherwise.
+            for position in (shape.columns[role] for role in _TIMES if role in shape.columns):
+                padded[position] = padded[position].replace(",", ".")
         row = {role: padded[position] for role, position in shape.columns.items()}
-        audio = finder.find(row["audio" if "audio" in row else "id"], where, path.parent)
-        split = parse_split(row["split"], where) if "split" in row else None
-        clip = _clip(audio, row, where, decimal_comma=shape.delimiter == ";")
+        audio = finder.find(row["audio" if "audio" in row else "id"].strip('"'), where, path.parent)
         speaker, language = parse_label(row.get("speaker")), parse_label(row.get("language"))
-        entries.append(Entry(where, clip, row["text"], speaker, split, language=language))
-    if header and "start" not in shape.columns:
-        _check_no_times_are_missed(header, entries, f"{path}:{rows[0].line}")
-    if "start" in shape.columns:
-        _check_no_end_is_missed(entries)
-    return entries
+        split = parse_split(row.get("split"), where)
+        entries.append(Entry(where, Clip(audio), row["text"], speaker, split, language=language))
+        named = zip(header or (), padded, strict=False)
+        listed.append(Listed(where, audio, {name: cell or None for name, cell in named}))
+    return [replace(entry, clip=clip) for entry, clip in zip(entries, clips_of(listed), strict=True)]
+
+
+def lists_clips(path: Path, finder: AudioFinder) -> bool:
+    """Whether a table is of audio and transcripts, and not of speakers or pronunciations, say."""
+    lines = read_text(path).split("\n")
+    return bool(_find_header(path, lines) or _find_headless(lines, finder))
 
 
 def _is_title(cells: list[str], finder: AudioFinder) -> bool:
     """Whether a row above a table with no header is a lone remark, and not a clip with no transcript."""
     first, *others = cells
     return not (any(others) or finder.holds(first) or first.lower().endswith(tuple(AUDIO_SUFFIXES)))
-
-
-def _check_no_times_are_missed(header: list[str], entries: list[Entry], where: str) -> None:
-    """Beside clips that are already cut, a column such as `start_ms` is only a note."""
-    starts = [name for name in header if _START_OF_A_CLIP.match(column_key(name))]
-    if starts and len({entry.clip.path for entry in entries}) < 0.9 * len(entries):  # A few may be slips.
-        raise UserError(
-            f"{where}: rows share a recording, but '{starts[0]}' is not read as their times. "
-            "Name the columns 'start' and 'end', and write them in seconds."
-        )
-
-
-def _check_no_end_is_missed(entries: list[Entry]) -> None:
-    """A row with no end goes on to the end of its recording, which only the last can mean."""
-    latest = {each.clip.path: each.clip.offset for each in sorted(entries, key=lambda each: each.clip.offset)}
-    for entry in entries:
-        if entry.text and entry.clip.duration is None and entry.clip.offset < latest[entry.clip.path]:
-            raise UserError(
-                f"{entry.where}: a later row shares its recording, so give it an 'end' in seconds."
-            )
 
 
 def _find_header(path: Path, lines: list[str]) -> _Shape | None:
@@ -133,15 +119,3 @@ def _find_headless(lines: list[str], finder: AudioFinder) -> _Shape | None:
                 if len(cells) > 1 and finder.holds(cells[audio]):
                     return _Shape(0, delimiter, {"audio": audio, "text": 1 - audio}, has_header=False)
     return None
-
-
-def _clip(audio: Path, row: dict[str, str], where: str, *, decimal_comma: bool) -> Clip:
-    def seconds(role: str) -> float:
-        return parse_seconds(row[role].replace(",", ".") if decimal_comma else row[role], where)
-
-    if not (row.get("start") or row.get("end")):
-        return Clip(audio)
-    start = seconds("start") if "start" in row else 0.0
-    if row.get("end"):
-        return Clip(audio, start, seconds_between(start, seconds("end"), where))
-    return Clip(audio, start, seconds("duration") if row.get("duration") else None)

@@ -2,19 +2,49 @@
 
 import statistics
 from collections import Counter
+from dataclasses import replace
 from itertools import pairwise
 
 from newaconf.formats.draft import TRANSCRIPTION_TIER
-from newaconf.formats.roles import Role, role_of, stated_speaker
+from newaconf.formats.roles import Role, holds_words, role_of, stated_speaker
 from newaconf.formats.tiers import Tier
 
 _WORD_SECONDS = 1.0
+
+
+def with_words(tiers: list[Tier]) -> list[Tier]:
+    """The tiers, with the text of each empty phrase taken from its words, if only those were typed."""
+    words = list(filter(holds_words, tiers))
+    transcribed = {tier.root for tier in tiers if tier.has_text and role_of(tier) is Role.TRANSCRIPTION}
+
+    def filled(tier: Tier) -> Tier:
+        own = [each.phrases for each in words if not each.phrases.keys().isdisjoint(tier.annotations)]
+        role = role_of(tier)
+        if len(own) != 1 or role is Role.OTHER or (role is Role.UNKNOWN and tier.name in transcribed):
+            return tier
+        return replace(
+            tier, annotations=[each if each.text else own[0].get(each, each) for each in tier.annotations]
+        )
+
+    return list(map(filled, tiers))
+
+
+def as_phrases(tier: Tier) -> Tier:
+    """Words that have no times of their own are read together, at the times of their phrase."""
+    if tier.phrases and not all(annotation.span for annotation in tier.annotations):
+        return replace(tier, annotations=list(tier.phrases.values()))
+    return tier
 
 
 def obvious_tiers(tiers: list[Tier]) -> list[Tier] | None:
     """The transcription tiers, or None if there is any doubt. A file with no text leaves none."""
     if not any(tier.has_text for tier in tiers):
         return [tier for tier in tiers if tier.root is None and role_of(tier) is not Role.OTHER]
+    if all(role_of(tier) is Role.OTHER for tier in tiers if tier.has_text):  # Such as words under numbers.
+        words = [
+            replace(each, annotations=list(each.phrases.values())) for each in filter(holds_words, tiers)
+        ]
+        return words if len(words) == 1 or (words and _are_speakers(words)) else None
     named = [tier for tier in tiers if role_of(tier) is Role.TRANSCRIPTION]
     families = {tier.root or tier.name for tier in named}
     unknown = [

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections import defaultdict
+from functools import cache
 from itertools import permutations
 from pathlib import Path
 
@@ -18,18 +19,20 @@ _Span = tuple[int, int]
 def without_versions(files: dict[Path, list[Entry]]) -> dict[Path, list[Entry]]:
     """Leave out each file that another only repeats or fills in, and refuse those that disagree.
 
-    Every file has at least one entry, and all of them are of one recording. Each channel counts as one.
+    Each channel counts as a recording.
     """
-    by_recording = defaultdict(list)
+    by_recording: dict[tuple[str, int | None], dict[Path, list[Entry]]] = defaultdict(dict)
+    real = cache(os.path.realpath)
     for file, entries in files.items():
-        by_recording[os.path.realpath(entries[0].clip.path), entries[0].clip.channel].append(file)
+        for entry in entries:
+            by_recording[real(entry.clip.path), entry.clip.channel].setdefault(file, []).append(entry)
     kept = dict(files)
     for versions in by_recording.values():
         for file, other in permutations(reversed(versions), 2):
             if file in kept and other in kept and _adds_nothing(files[file], files[other]):
                 logger.warning("Not reading %s: %s has the same recording, and all of its text.", file, other)
                 del kept[file]
-        _check_apart({file: files[file] for file in versions if file in kept})
+        _check_apart({file: entries for file, entries in versions.items() if file in kept})
     _warn_of_copies(kept)
     return kept
 
