@@ -1,11 +1,11 @@
 """What the results in a folder were made from, so that stale ones never pass for current."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from newaconf.experiments.fingerprints import path_fingerprint
 from newaconf.files import read_json, to_json, write_atomically
+from newaconf.formats.media import relative_path
 
 _RECORD = "sources.json"
 
@@ -40,5 +40,5 @@ def is_current(folder: Path, experiment: Path) -> bool:
 def _describe(folder: Path, sources: Sequence[Path]) -> dict[str, str]:
     """Paths are kept relative, so that the experiment can move."""
     return {
-        os.path.relpath(each.resolve(), folder.resolve()): path_fingerprint(each, folder) for each in sources
+        relative_path(each.resolve(), folder.resolve()): path_fingerprint(each, folder) for each in sources
     }

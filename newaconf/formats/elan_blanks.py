@@ -1,17 +1,20 @@
 """Filling the empty annotations of an ELAN file, in a copy that is otherwise the same byte for byte."""
 
 import logging
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
+from pathlib import Path, PurePosixPath
 from typing import NoReturn
 
-from newaconf.audio.read import Clip
+from newaconf.audio.read import AUDIO_SUFFIXES, Clip
 from newaconf.errors import UserError, first_few
 from newaconf.formats.draft import one_line
 from newaconf.formats.elan_reader import Eaf
 from newaconf.formats.located_xml import Edit
 from newaconf.formats.media import relative_link
+from newaconf.formats.microphones import Microphones
 from newaconf.formats.roles import Role, role_of
 from newaconf.formats.tiers import Annotation, Tier, clip_of, list_tiers, matching
 
@@ -56,10 +59,21 @@ def open_blanks(path: Path, tiers: Sequence[str] = ()) -> Blanks:
         names = first_few([f"'{tier.name}'" for tier in passed_over])
         logger.info("%s: leaving empty annotations on %s. --tier chooses what is filled.", path, names)
 
-    recording, origin = eaf.find_recording() or _no_recording(eaf)
-    clips = {each: clip for each in annotations if (clip := clip_of(each, recording, origin))}
+    microphones = Microphones(eaf, partial(_beside, path))
+    clips: dict[Annotation, Clip] = {}
+    for tier in eaf.tiers:
+        if own := [each for each in tier.annotations if each in chosen]:
+            source = microphones.source_of(tier)
+            if not os.path.isfile(source.path):  # noqa: PTH113 - Path raises on long names.
+                _no_recording(eaf)
+            clips |= {each: clip for each in own if (clip := clip_of(each, *source))}
     ordered = sorted(clips, key=lambda annotation: clips[annotation].offset)
     return Blanks(eaf, ordered, [clips[annotation] for annotation in ordered])
+
+
+def _beside(file: Path, name: PurePosixPath) -> Path | None:
+    recordings = (each for each in sorted(file.parent.iterdir()) if each.suffix.lower() in AUDIO_SUFFIXES)
+    return next((each for each in recordings if name.name in (each.name, each.stem)), None)
 
 
 def _empty(tier: Tier) -> list[Annotation]:

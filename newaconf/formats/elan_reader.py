@@ -46,13 +46,6 @@ class Eaf:
         }
         self.tiers = self._read_tiers()
 
-    def find_recording(self) -> tuple[Path, float] | None:
-        """The first linked file that is on this machine, and its time origin."""
-        for link in self.links.values():
-            if recording := link.follow(self.xml.path.parent):
-                return recording, link.origin
-        return None
-
     def _link(self, element: Element) -> MediaLink:
         absolute, relative = element.get("MEDIA_URL", ""), element.get("RELATIVE_MEDIA_URL", "")
         kinds = element.get("MIME_TYPE", ""), mime_type(Path(relative or absolute))

@@ -30,7 +30,7 @@ class Example:
 
 @dataclass
 class Corpus:
-    """`unheard` are the texts of the dev clips that failed. 
+    """`unheard` are the texts of the dev clips that failed.
 
     `skipped` are manifest rows with an `error`, whose paths start at `folder`.
     """

@@ -78,6 +78,7 @@ def test_exclusion_sees_overlaps_and_copies_but_lets_neighbours_pass(label, tmp_
     passing = [("talk", 1.1, 2.2), ("copy", 5.3, 2), ("other", 3.3, 2)]
     leaking = [("talk", 2, 1.4), ("copy", 5.2, 2), ("copy", None, None), ("whole", 2, 1)]
     rows = [{"audio_filepath": f"{n}.wav", "offset": o, "duration": d} for n, o, d in passing + leaking]
+    rows = [{key: value for key, value in row.items() if value is not None} for row in rows]
     model = Scripted(dict.fromkeys(["talk", "copy", "other", "whole"], Transcript("क ख", confidence=1)))
     done = label(model, write_jsonl(tmp_path / "in.jsonl", rows), "--exclude", dev, "--exclude", test)
     assert done.status == 0

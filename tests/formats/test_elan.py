@@ -73,6 +73,13 @@ def test_links_are_written_as_elan_writes_them(tmp_path, name, folder, relative,
     assert open_blanks(path).clips[0].path.samefile(recording)
 
 
+def test_each_speakers_blanks_are_heard_on_their_own_microphone(shared, tmp_path):
+    case = shared / "cases/eaf-mic-per-speaker"
+    text = re.sub("(?<=<ANNOTATION_VALUE>)[^<]+", "", (case / "talk.eaf").read_text("utf-8"))
+    (tmp_path / "a.eaf").write_text(text.replace('"./talk', f'"file://{case}/talk'), "utf-8")
+    assert [clip.path.stem for clip in open_blanks(tmp_path / "a.eaf").clips] == ["talk_S1", "talk_S2"] * 2
+
+
 @pytest.mark.parametrize("empty", ["<ANNOTATION_VALUE />", "<ANNOTATION_VALUE></ANNOTATION_VALUE>"])
 def test_filling_changes_no_other_byte(path, empty):
     text = write_eaf(path, {"राम": HALF_DONE, "राम>translation": BLANK, "notes": BLANK}).read_text("utf-8")
@@ -180,6 +187,7 @@ def test_sound_comes_before_video_and_has_its_own_time_origin(path):
     [([], "names no recording"), ([{"file_path": "https://example.invalid/b.wav"}], "b.wav, is not where")],
 )
 def test_a_missing_recording_names_the_cure(path, media, message):
+    path.with_suffix(".wav").unlink()
     with pytest.raises(UserError, match=f"{message}.*Linked Files"):
         open_blanks(write_eaf(path, {"A": BLANK}, media))
 

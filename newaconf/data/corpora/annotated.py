@@ -25,7 +25,7 @@ from newaconf.formats.tiers import Tier, clip_of, list_tiers, matching
 logger = logging.getLogger(__name__)
 
 _TIERS_SHOWN = 30
-_CHANNEL = re.compile(r"\.channel\d+$")  # As `transcribe --channel` names a draft.
+_DRAFT_ENDING = re.compile(r"(\.channel\d+)?(\.kept\d+)?$")  # What `transcribe` may add to a draft's name.
 
 
 def is_annotated(file: Path) -> bool:
@@ -64,7 +64,7 @@ def _open(file: Path, finder: AudioFinder) -> tuple[list[Tier], Callable[[Tier],
     """The tiers, and the recording of each. A missing recording gets the path where it should be."""
     by_name = partial(_by_name, file, finder)
     if file.suffix.lower() == ".textgrid":
-        found = by_name(PurePosixPath(file.stem)) or by_name(PurePosixPath(_CHANNEL.sub("", file.stem)))
+        found = by_name(PurePosixPath(file.stem)) or by_name(PurePosixPath(_DRAFT_ENDING.sub("", file.stem)))
         return read_textgrid(file), lambda _: Source(found or file.with_suffix(""))
     eaf = Eaf(file)
     return with_words(eaf.tiers), Microphones(eaf, by_name).source_of

@@ -6,7 +6,7 @@ from collections import defaultdict
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 
-from newaconf.audio.read import AUDIO_SUFFIXES
+from newaconf.audio.read import AUDIO_SUFFIXES, is_named_as_audio
 from newaconf.data.paths import as_stored, closest, files_under, folded, portable
 from newaconf.errors import UserError, first_few
 
@@ -74,7 +74,14 @@ class AudioFinder:
 
     @cached_property
     def files(self) -> list[Path]:
-        return [path for path in files_under(self._root) if path.suffix.lower() in AUDIO_SUFFIXES]
+        """A file in a rarer format is passed over if its conversion lies beside it."""
+        named = list(filter(is_named_as_audio, files_under(self._root)))
+        usual = {path.with_suffix("") for path in named if path.suffix.lower() in AUDIO_SUFFIXES}
+        return [
+            path
+            for path in named
+            if path.suffix.lower() in AUDIO_SUFFIXES or path.with_suffix("") not in usual
+        ]
 
     @cached_property
     def _folder_names(self) -> set[str]:

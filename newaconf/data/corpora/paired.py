@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from newaconf.audio.read import AUDIO_SUFFIXES, Clip
+from newaconf.audio.read import Clip, is_named_as_audio
 from newaconf.data.corpora.entry import Entry, split_named_by
 from newaconf.data.paths import files_under, folded, shared_parts
 from newaconf.files import numbered_lines
@@ -17,7 +17,7 @@ _TIMED_LABEL = re.compile(r"\s*[\d.,]+\s+[\d.,]+(\s|$)", re.ASCII)  # As HTK and
 
 def has_pairs(files: Sequence[Path]) -> bool:
     texts = _text_files(files)
-    return any(_transcript_of(file, texts) for file in files if file.suffix.lower() in AUDIO_SUFFIXES)
+    return any(_transcript_of(file, texts) for file in files if is_named_as_audio(file))
 
 
 def read_paired(clips: Sequence[Path], root: Path, language: str | None) -> dict[Path, Entry]:
