@@ -92,6 +92,7 @@ class _Parser:
         )
 
     def _in_vocabulary_order(self, unigrams: Order, vocabulary: list[str]) -> Order:
+        unigrams = _without_spare_markers(unigrams)
         ids = unigrams.ids[:, 0]
         listings = np.bincount(ids, minlength=len(vocabulary))
         if listings.max() > 1:
@@ -129,3 +130,17 @@ class _Parser:
 
     def _fault(self, reason: str) -> UserError:
         return UserError(f"{self.path}:{self.number}: {reason}. Copy or estimate the language model again.")
+
+
+def _without_spare_markers(unigrams: Order) -> Order:
+    """One line each for <unk>, <s> and </s>: the likeliest, where any has a probability between 0 and 1.
+
+    A popular recipe for wav2vec2 adds a copy of the line of <s> as a second </s>, so its score is 0 or
+    `NEVER`. And a text that has <UNK> gives it a line beside the estimator's own <unk>.
+    """
+    scores, kept = unigrams.log_probs, np.ones(len(unigrams.ids), bool)
+    for marker in range(len(SPECIAL_UNITS)):
+        rows = np.flatnonzero(unigrams.ids[:, 0] == marker)
+        ranked = sorted(rows, key=lambda row: (not NEVER < scores[row] < 0, -scores[row]))
+        kept[ranked[1:]] = False
+    return Order(unigrams.ids[kept], scores[kept], unigrams.backoffs[kept])

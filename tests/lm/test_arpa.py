@@ -54,6 +54,26 @@ def test_a_missing_unknown_is_as_likely_as_the_rarest_word(read):
     assert entries(read(SMALL_ARPA.replace("-2\t<unk>", "-99\t<unk>"))) == entries(model)
 
 
+@pytest.mark.parametrize(
+    "spare", ["0\t</s>\t-0.5", "-99\t</s>\t-0.5", "-1\t</s>", "-7\t<UNK>", "-99\t<s>\t-0.5"]
+)
+@pytest.mark.parametrize("before", ["-0.5\ta\t", "-1.5\tc\t"])
+@pytest.mark.parametrize("times", [1, 2])
+def test_a_spare_line_for_a_marker_changes_nothing(read, spare, before, times):
+    patched = SMALL_ARPA.replace(before, f"{spare}\n" * times + before).replace("1=6", f"1={6 + times}")
+    assert entries(read(patched)) == SMALL_ENTRIES
+
+
+def test_a_file_that_was_patched_for_wav2vec2_gives_the_same_transcript(cli, shared):
+    case = shared / "cases/arpa-eos-twice"
+    plain, patched = (
+        cli("transcribe", shared / "checkpoints/nemo3/small.nemo", case / "clip.opus", "--lm", case / name)
+        for name in ("plain.arpa", "patched.arpa")
+    )
+    assert (patched.status, patched.out) == (0, plain.out)
+    assert "मुस्ताङ इमाडी जिल्ला हो" in patched.out
+
+
 def test_a_word_may_hold_a_no_break_space(read):
     assert read(SMALL_ARPA.replace("c", "क\u00a0ख")).vocabulary[-1] == "क\u00a0ख"
 
