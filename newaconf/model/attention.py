@@ -1,6 +1,8 @@
 """Self-attention with relative positions (Dai et al., 2019) or rotary ones (Su et al., 2021)."""
 
 import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -8,6 +10,19 @@ from torch.nn import functional
 
 from newaconf.model.dropout import Dropout
 from newaconf.model.linear import Linear
+
+
+@contextmanager
+def room_for_scores(*factors: Tensor) -> Iterator[Sequence[Tensor]]:
+    """The same tensors, to be multiplied in float32 if they are float16, whose range ends at 65,504.
+
+    The fused kernels hold their own scores in float32, but a term that is added to those has no such room.
+    """
+    if factors[0].dtype != torch.float16:
+        yield factors
+        return
+    with torch.autocast(factors[0].device.type, enabled=False):
+        yield [each.float() for each in factors]
 
 
 def relative_positions(frames: int, width: int, device: torch.device) -> Tensor:
@@ -50,24 +65,27 @@ class RelativeAttention(nn.Module):
     def forward(self, x: Tensor, positions: Tensor, padding: Tensor) -> Tensor:
         """x is [batch, frames, width], positions [2 * frames, width] and padding [batch, frames]."""
         x = self.norm(x)
-        query, key, value = (self._split_heads(project(x)) for project in (self.query, self.key, self.value))
+        projected = self.query(x), self.key(x), self.value(x), self.position(positions)
+        with room_for_scores(*map(self._split_heads, projected)) as (query, key, value, distances):
+            attended = self._attend(query, key, value, distances, padding)
+        return self.output(attended.movedim(0, -2).flatten(-2))
+
+    def _attend(
+        self, query: Tensor, key: Tensor, value: Tensor, distances: Tensor, padding: Tensor
+    ) -> Tensor:
+        """Each is [heads, batch, frames, head width], but `distances` is [heads, 2 * frames, head width]."""
         scale = query.shape[-1] ** -0.5
         # With the heads first, all clips share one product with the positions.
         asking = ((query + self.position_bias[:, None, None]) * scale).flatten(1, 2)
-        by_distance = asking @ self._split_heads(self.position(positions)).mT
-        by_position = _by_key(by_distance.unflatten(1, x.shape[:2]))
+        by_position = _by_key((asking @ distances.mT).unflatten(1, query.shape[1:3]))
         hidden = torch.where(padding, -math.inf, 0.0).to(by_position.dtype)[:, None]
 
         query = query + self.content_bias[:, None, None]
-        if self.training and x.is_cpu:  # No fused CPU kernel has dropout, or a gradient for the bias.
+        if self.training and query.is_cpu:  # No fused CPU kernel has dropout, or a gradient for the bias.
             scores = ((query * scale) @ key.mT).add_(by_position).add_(hidden)
-            attended = self.dropout(scores.softmax(-1)) @ value
-        else:
-            dropout = self.dropout.p if self.training else 0.0
-            attended = functional.scaled_dot_product_attention(
-                query, key, value, by_position + hidden, dropout
-            )
-        return self.output(attended.movedim(0, -2).flatten(-2))
+            return self.dropout(scores.softmax(-1)) @ value
+        dropout = self.dropout.p if self.training else 0.0
+        return functional.scaled_dot_product_attention(query, key, value, by_position + hidden, dropout)
 
     def _split_heads(self, x: Tensor) -> Tensor:
         """[..., width] to [heads, ..., width / heads]."""

@@ -1,26 +1,42 @@
 """Choosing where a model runs, and at what precision."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-from newaconf.errors import UserError
+from newaconf.errors import UserError, first_line
+
+logger = logging.getLogger(__name__)
+
+_GPU_CURE = "If this torch has no kernels for it, take a newer GPU (on Kaggle, a T4) or a torch that has."
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:
-    """The device called `name`, once it is known to work. By default, CUDA if there is any."""
+    """The device called `name`, once it is known to work. By default CUDA if it works, or else the CPU."""
+    has_gpu = torch.cuda.is_available()
     if name is None:
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        fault = _fault("cuda") if has_gpu else None
+        if fault:
+            logger.warning("Using the CPU, because the GPU does not work (%s). %s", fault, _GPU_CURE)
+        return torch.device("cuda" if has_gpu and not fault else "cpu")
+    if fault := _fault(name):
+        cure = "Use cpu, or cuda where there is a GPU."
+        if has_gpu and str(name).startswith("cuda"):
+            cure = f"It says: {fault}. {_GPU_CURE}"
+        raise UserError(f"The device '{name}' is not available. {cure}")
+    return torch.device(name)
+
+
+def _fault(name: str | torch.device) -> str | None:
+    """Why a device cannot compute. Even one that torch has no kernels for can allocate, zero and copy."""
     try:
-        device = torch.device(name)
-        torch.zeros(1, device=device).item()
-    except (RuntimeError, AssertionError, ImportError):
-        raise UserError(
-            f"The device '{name}' is not available. Use cpu, or cuda where there is a GPU."
-        ) from None
-    return device
+        torch.ones(2, device=name).exp().sum().item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        return first_line(error)
+    return None
 
 
 def describe_device(device: torch.device) -> str:

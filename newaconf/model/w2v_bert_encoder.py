@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from newaconf.model import int8
+from newaconf.model.attention import room_for_scores
 from newaconf.model.config import MAX_HEADS, MAX_LAYERS
 from newaconf.model.frontend import Count, standardise
 from newaconf.model.int8 import Int8Linear
@@ -69,7 +70,7 @@ def _mel_filters() -> Tensor:
     """Triangles that are straight on the mel scale, from 20 Hz: [257, 80]."""
     bins = np.log1p(np.linspace(0, SAMPLE_RATE / 2, _FFT_SIZE // 2 + 1) / 700)
     corners, step = np.linspace(np.log1p(20 / 700), bins[-1], MELS + 2, retstep=True)
-    return torch.from_numpy((1 - abs(bins[:, None] - corners[1:-1]) / step).clip(min=0)).float()
+    return torch.from_numpy((1 - abs(bins[:, None] - corners[1:-1]) / step).clip(min=0).astype(np.float32))
 
 
 class FeedForward(nn.Module):
@@ -99,11 +100,20 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, padding: Tensor | None, fast: bool) -> Tensor:
         """x is [batch, frames, width] and padding [batch, frames]."""
-        x, frames = self.norm(x), x.shape[1]
-        query, key, value = (
+        x = self.norm(x)
+        projected = (
             project(x, fast).unflatten(-1, (self.config.heads, -1)).transpose(1, 2)
             for project in (self.query, self.key, self.value)
         )
+        with room_for_scores(*projected) as (query, key, value):
+            attended = self._attend(query, key, value, padding, fast)
+        return self.output(attended.flatten(2), fast)
+
+    def _attend(
+        self, query: Tensor, key: Tensor, value: Tensor, padding: Tensor | None, fast: bool
+    ) -> Tensor:
+        """From three of [batch, heads, frames, head width] to [batch, frames, heads, head width]."""
+        frames = query.shape[2]
         by_distance = self.distances(query * query.shape[-1] ** -0.5).to(query.dtype)
         block, reach = (_BLOCK, _REACH) if fast else (frames, frames)
         attended = []
@@ -119,7 +129,7 @@ class Attention(nn.Module):
                     query[:, :, asking], key[:, :, heard], value[:, :, heard], bias
                 ).transpose(1, 2)
             )
-        return self.output(torch.cat(attended, 1).flatten(2), fast)
+        return torch.cat(attended, 1)
 
     def _by_key(self, by_distance: Tensor, keys: int, offset: int) -> Tensor:
         """[..., queries, distances] to [..., queries, keys]. The first key is `offset` from the first query.
