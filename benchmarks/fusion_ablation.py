@@ -8,14 +8,14 @@ import torch
 from slr43 import estimate_lm, load_model, load_split, tuned
 
 from newaconf.decode.beam_search import BeamSearch
-from newaconf.decode.search_settings import SearchSettings
+from newaconf.decode.search_settings import UNTUNED
 from newaconf.lm.models import TableModel
 from newaconf.model.network import Model
 from newaconf.scoring.rates import score
 
 
 def variants(model: Model) -> Iterator[tuple[str, BeamSearch]]:
-    words = BeamSearch(model, "ctc", TableModel(estimate_lm()), SearchSettings())
+    words = BeamSearch(model, "ctc", TableModel(estimate_lm()), UNTUNED["ctc"])
     tables = words.tables
     assert tables is not None
 
@@ -38,7 +38,7 @@ def variants(model: Model) -> Iterator[tuple[str, BeamSearch]]:
 
     tokenizer = model.tokenizer
     pieces = estimate_lm(8, lambda text: [tokenizer.pieces[index] for index in tokenizer.encode(text)])
-    yield "piece 8-gram", BeamSearch(model, "ctc", TableModel(pieces), SearchSettings())
+    yield "piece 8-gram", BeamSearch(model, "ctc", TableModel(pieces), UNTUNED["ctc"])
 
 
 def main() -> None:

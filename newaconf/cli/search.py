@@ -15,10 +15,11 @@ logger = logging.getLogger(__name__)
 
 Lm = Annotated[Path | None, Option(help="An ARPA file or KenLM binary to fuse into a beam search.")]
 Beam = Annotated[
-    int | None, Option(min=1, help="Search with this many hypotheses. With --lm: as tuned, or 128.")
+    int | None,
+    Option(min=1, help="Search with this many hypotheses. With --lm: as tuned, or 128, or 16 for RNN-T."),
 ]
 LmWeight = Annotated[float | None, Option(min=0, help="The default is as tuned, or 0.4.")]
-WordBonus = Annotated[float | None, Option(help="The default is as tuned, or 1.5.")]
+WordBonus = Annotated[float | None, Option(help="The default is as tuned, or 0.5.")]
 UnseenCost = Annotated[
     float | None, Option(min=0, help="How much an unseen word pays for its spelling: as tuned, or 1.")
 ]
@@ -35,7 +36,7 @@ def tune(
     device: Device = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Choose the weight, word bonus and unseen-word cost that transcribe then uses with this --lm."""
+    """Choose the settings of the search that transcribe then uses with this --lm."""
     from newaconf import load
     from newaconf.decode.tuned import store_settings
     from newaconf.experiments.tune import tune as run

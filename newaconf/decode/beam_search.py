@@ -13,12 +13,12 @@ from torch import Tensor
 from newaconf.data.batching import sorted_batches
 from newaconf.decode.ctc_beam_batched import batched_search
 from newaconf.decode.ctc_beam_plain import plain_search
-from newaconf.decode.emissions import likeliest
+from newaconf.decode.emissions import likeliest, penalise_blank
 from newaconf.decode.fusion import Fusion
 from newaconf.decode.fusion_tables import FusionTables, build_fusion_tables
 from newaconf.decode.lexicon import Lexicon
 from newaconf.decode.rnnt_beam import RnntSearch
-from newaconf.decode.search_settings import Found, SearchSettings
+from newaconf.decode.search_settings import UNTUNED, WITHOUT_LM, Found, SearchSettings
 from newaconf.decode.tokens import Token
 from newaconf.decode.transcript import Hypothesis, Transcript, dandas, spell
 from newaconf.decode.tuned import recall_settings
@@ -102,6 +102,8 @@ class BeamSearch:
 
     def _search(self, clips: Sequence[Any], n_best: int) -> list[list[Found]]:
         tables, settings = self.tables, self.settings
+        if self.head == "ctc":
+            clips = [penalise_blank(clip, self.lexicon.blank, settings.blank_penalty) for clip in clips]
         if tables is None:
             return [plain_search(clip, Fusion(self.lexicon, settings)) for clip in clips]
         if self.head == "rnnt" and self.model.transducer:
@@ -140,11 +142,11 @@ def open_search(model: CtcModel, lm: Path | None, head: Head | None, **given: An
     chosen = {name: value for name, value in given.items() if value is not None}
     if lm is None:
         require(
-            chosen.keys() <= {"beam"}, "The language model's weights mean nothing without one. Give --lm."
+            chosen.keys() <= {"beam", "blank_penalty"},
+            "The language model's weights mean nothing without one. Give --lm.",
         )
-        settings = SearchSettings(lm_weight=0, word_bonus=0)
-        no_model = TableModel(estimate([[]], order=1))
-        return BeamSearch(model, head or model.default_head, no_model, replace(settings, **chosen))
+        head, no_model = head or model.default_head, TableModel(estimate([[]], order=1))
+        return BeamSearch(model, head, no_model, replace(WITHOUT_LM[head], **chosen))
 
     language_model = load_language_model(lm)
     tuned = recall_settings(lm, model)
@@ -152,7 +154,7 @@ def open_search(model: CtcModel, lm: Path | None, head: Head | None, **given: An
         heads = sorted(model.heads, key=lambda each: (each not in tuned, each != model.default_head))
         head = "ctc" if "ctc" in model.heads and not isinstance(language_model, TableModel) else heads[0]
     try:
-        search = BeamSearch(model, head, language_model, replace(tuned.get(head, SearchSettings()), **chosen))
+        search = BeamSearch(model, head, language_model, replace(tuned.get(head, UNTUNED[head]), **chosen))
     except UserError as error:
         raise UserError(f"Cannot use {lm}: {error}") from None
     punctuates = model.text.keep_punctuation and any(map(has_punctuation, model.tokenizer.pieces))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
@@ -26,7 +27,7 @@ class Beams:
     """The state of the search, [clips, beam], which `step` changes in place so that it can be replayed.
 
     An entry stands for all the alignments that spell one text and end in one symbol. Scores are kept
-    relative to `offsets`, so that float32 stays precise however long the clip.
+    relative to the sum of `peaks`, so that float32 stays precise however long the clip.
     """
 
     def __init__(self, clips: Sequence[Emissions], tables: FusionTables, settings: SearchSettings) -> None:
@@ -42,7 +43,7 @@ class Beams:
         self.last = torch.full(shape, self.blank, device=device)
         self.scores = torch.full(shape, -math.inf, device=device)
         self.scores[:, 0] = 0
-        self.offsets = torch.zeros(len(clips), 1, dtype=torch.float64, device=device)
+        self.peaks = torch.zeros(len(self.symbols), len(clips), 1, device=device)
         # [frames, clips, beam]: the entry that each came from, and the symbol that it added or the blank.
         self.parents = torch.zeros(len(self.symbols), *shape, dtype=torch.int32, device=device)
         self.added = torch.zeros_like(self.parents)
@@ -69,15 +70,16 @@ class Beams:
             state.copy_(candidates.flatten(1).gather(1, chosen))
         self.last.copy_(symbols[..., 0].gather(1, choices))
         self.scores.copy_(kept.log())
-        self.offsets += peak[:, 0]
+        self.peaks.index_copy_(0, self.frame, peak[None, :, 0])
         self.parents.index_copy_(0, self.frame, parents[None].int())
         added = torch.where(grows.flatten(1).gather(1, chosen), self.last, self.blank)
         self.added.index_copy_(0, self.frame, added[None].int())
         self.frame += 1
 
     def best(self, count: int) -> list[list[Found]]:
-        scores = (self.scores[:, :count] + self.offsets).cpu()
-        entries = torch.arange(scores.shape[1]).expand_as(scores)
+        offsets = self.peaks.numpy(force=True).sum(0, np.float64)  # On the host: MPS has no float64.
+        scores = self.scores[:, :count].numpy(force=True) + offsets
+        entries = torch.arange(scores.shape[1]).expand(scores.shape)
         backwards = []
         for parents, added in zip(self.parents.cpu().flip(0), self.added.cpu().flip(0), strict=True):
             backwards.append(added.gather(1, entries))

@@ -24,3 +24,12 @@ def likeliest(log_probs: Tensor, lexicon: Lexicon, choices: int) -> Emissions:
         table[:, lexicon.unknown] = -math.inf
     best = table.topk(min(choices, log_probs.shape[1]))
     return Emissions(best.indices, best.values)
+
+
+def penalise_blank(clip: Emissions, blank: int, penalty: float) -> Emissions:
+    """The same symbols, with their probabilities once `penalty` is taken from the blank's logit."""
+    is_blank = clip.symbols == blank
+    of_blank = clip.log_probs.masked_fill(~is_blank, -math.inf).amax(1, keepdim=True).clamp(max=0)
+    total = torch.logaddexp(of_blank - penalty, (-of_blank.expm1()).log())
+    log_probs, order = (clip.log_probs - penalty * is_blank - total).sort(descending=True, stable=True)
+    return Emissions(clip.symbols.gather(1, order), log_probs)

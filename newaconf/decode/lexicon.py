@@ -35,7 +35,7 @@ class Lexicon:
 
     @cached_property
     def spelling(self) -> Spelling:
-        return Spelling(() if self.of_pieces else self.units)
+        return Spelling(() if self.of_pieces else self.units, self.lm.unigrams[UNKNOWN])
 
     @cached_property
     def prefixes(self) -> dict[str, float]:

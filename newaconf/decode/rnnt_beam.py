@@ -1,29 +1,37 @@
 """RNN-T beam search over a batch of clips, frame by frame, with the same fusion as the CTC search.
 
 The hypotheses of all clips lie in one flat list, so the joint and the predictor run only for the live ones.
+
+A hypothesis judges its own blanks. One that breaks off in a word waits for the rest of that word, and is
+deaf to all else: it passes over seconds of speech for next to nothing, while the others pay for each piece.
+The wider the beam and the longer the clip, the surer it is to win. So greedy decoding marks the frames on
+which something is said, and a hypothesis that emits nothing on one of them pays, whatever it believes.
 """
 
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from newaconf.decode.fusion_tables import HASH_BASE, FusionTables, Texts
+from newaconf.decode.rnnt_greedy import rnnt_greedy
 from newaconf.decode.search_settings import Found, SearchSettings
 from newaconf.decode.tokens import Token
 from newaconf.model.transducer import Transducer
 
 _NO_PIECE = -1
+_PENALTIES_FOR_SILENCE = 2  # Untuned, that is about what the others pay for a piece.
 
 
 class _Hypotheses(NamedTuple):
     """Each is [hypotheses, ...]. One stands for all the alignments of a sequence of pieces so far."""
 
     clip: Tensor
-    score: Tensor  # float64
+    score: Tensor  # less its clip's peaks so far, so that float32 stays precise however long the clip
     key: Tensor  # a hash of the clip and the pieces
     trail: Tensor  # its last piece's place in the search's record
     predicted: Tensor
@@ -56,14 +64,27 @@ class RnntSearch:
     def run(self, clips: Sequence[Tensor], n_best: int) -> list[list[Found]]:
         """The `n_best` texts of each clip, best first, from its encoded frames [frames, width]."""
         self._record, self._recorded = [], 0
-        heard = self.transducer.from_encoder(pad_sequence(list(clips)))
-        lengths = torch.tensor([len(clip) for clip in clips], device=heard.device)
+        frames = pad_sequence(list(clips))
+        lengths = torch.tensor([len(clip) for clip in clips], device=frames.device)
+        heard, silence_costs = self.transducer.from_encoder(frames), self._silence_costs(frames, lengths)
         beam, done = self._start(len(clips), heard), []
+        peaks = heard.new_zeros(heard.shape[:2])
         for time, frame in enumerate(heard):
             going_on = lengths[beam.clip] > time
             done.append(beam.take(~going_on))
-            beam = self._take_in(time, frame, beam.take(going_on))
-        return self._finish(_join([*done, beam]), len(clips), n_best)
+            beam = self._take_in(time, frame, silence_costs[time], beam.take(going_on))
+            peaks[time].scatter_reduce_(0, beam.clip, beam.score, "amax", include_self=False)
+            beam = beam._replace(score=beam.score - peaks[time, beam.clip])
+        offsets = peaks.numpy(force=True).sum(0, np.float64)  # On the host: MPS has no float64.
+        return self._finish(_join([*done, beam]), offsets.tolist(), n_best)
+
+    def _silence_costs(self, frames: Tensor, lengths: Tensor) -> Tensor:
+        """The price [frames, clips] of emitting nothing, from encoded frames [frames, clips, width]."""
+        costs = torch.zeros(frames.shape[:2])
+        if len(frames):
+            for clip, tokens in enumerate(rnnt_greedy(self.transducer, frames.transpose(0, 1), lengths)):
+                costs[[token.frame for token in tokens], clip] = _PENALTIES_FOR_SILENCE
+        return costs.to(frames.device) * self.settings.blank_penalty
 
     def _start(self, count: int, like: Tensor) -> _Hypotheses:
         # Zeros, as in training, whatever the model's greedy decoding feeds: scores must be probabilities.
@@ -72,21 +93,25 @@ class RnntSearch:
         )
         clip = torch.arange(count, device=like.device)
         hidden, cell = (each.transpose(0, 1) for each in state)
-        score, trail = torch.zeros_like(clip).double(), torch.full_like(clip, _NO_PIECE)
+        score, trail = like.new_zeros(count), torch.full_like(clip, _NO_PIECE)
         key = (clip + 1) * HASH_BASE
         return _Hypotheses(clip, score, key, trail, predicted[:, 0], hidden, cell, self.tables.start(count))
 
-    def _take_in(self, time: int, frame: Tensor, active: _Hypotheses) -> _Hypotheses:
+    def _take_in(self, time: int, frame: Tensor, silence_costs: Tensor, active: _Hypotheses) -> _Hypotheses:
         """Emit up to `max_symbols` pieces on a frame [clips, joint width], and then the blank."""
         waiting = []
-        best = torch.full([len(frame)], -math.inf, dtype=torch.float64, device=frame.device)
+        best = frame.new_full([len(frame)], -math.inf)
         for emitted in range(self.transducer.config.max_symbols + 1):
-            log_probs = self.transducer.join(frame[active.clip], active.predicted).float().log_softmax(-1)
-            waiting.append(active._replace(score=active.score + log_probs[:, -1]))
+            logits = self.transducer.join(frame[active.clip], active.predicted).float()
+            log_probs = logits.clone()
+            log_probs[:, -1] -= self.settings.blank_penalty
+            log_probs = log_probs.log_softmax(-1)
+            of_blank = log_probs[:, -1] if emitted else log_probs[:, -1] - silence_costs[active.clip]
+            waiting.append(active._replace(score=active.score + of_blank))
             best = best.scatter_reduce(0, active.clip, waiting[-1].score, "amax")
             if emitted == self.transducer.config.max_symbols:
                 break
-            longer = self._extend(time, active, log_probs[:, :-1], best - self.settings.margin)
+            longer = self._extend(time, active, logits, log_probs[:, :-1], best - self.settings.margin)
             if longer is None:
                 break
             active = longer
@@ -95,9 +120,12 @@ class RnntSearch:
         return merged.take(_best_of_each_clip(merged.clip, merged.score, self.settings.beam))
 
     def _extend(
-        self, time: int, active: _Hypotheses, log_probs: Tensor, floors: Tensor
+        self, time: int, active: _Hypotheses, logits: Tensor, log_probs: Tensor, floors: Tensor
     ) -> _Hypotheses | None:
-        """The best hypotheses that are one piece longer, if any stays above its clip's floor."""
+        """The best hypotheses that are one piece longer, if any stays above its clip's floor.
+
+        The pieces' `log_probs` score them. Their confidence comes from the model's own `logits`.
+        """
         if self.unknown is not None:
             log_probs[:, self.unknown] = -math.inf
         likeliest = log_probs.topk(min(self.settings.pieces_per_frame, log_probs.shape[1]))
@@ -115,7 +143,7 @@ class RnntSearch:
         shorter, pieces = active.take(parents[kept]), pieces[kept]
         state = shorter.hidden.transpose(0, 1).contiguous(), shorter.cell.transpose(0, 1).contiguous()
         predicted, (hidden, cell) = self.transducer.predict(self.transducer.embedding(pieces[:, None]), state)
-        probabilities = log_probs[parents[kept], pieces].exp()
+        probabilities = logits.softmax(-1)[parents[kept], pieces]
         self._record.append((shorter.trail, pieces, torch.full_like(pieces, time), probabilities))
         self._recorded += len(kept)
         return _Hypotheses(
@@ -129,7 +157,7 @@ class RnntSearch:
             texts=Texts(*(each[kept] for each in texts)),
         )
 
-    def _finish(self, beam: _Hypotheses, clips: int, n_best: int) -> list[list[Found]]:
+    def _finish(self, beam: _Hypotheses, offsets: list[float], n_best: int) -> list[list[Found]]:
         """End each sentence, and add up the sequences of pieces that spell the same text."""
         texts, gains = self.tables.advance(
             beam.texts, torch.full_like(beam.clip, self.tables.symbols - 1), self.settings
@@ -137,7 +165,7 @@ class RnntSearch:
         beam = _merge(beam._replace(score=beam.score + gains, key=texts.hash * HASH_BASE + beam.clip))
         beam = beam.take(_best_of_each_clip(beam.clip, beam.score, n_best))
         record = [torch.cat(column).cpu().numpy() for column in zip(*self._record, strict=True)]
-        found: list[list[Found]] = [[] for _ in range(clips)]
+        found: list[list[Found]] = [[] for _ in offsets]
         for clip, score, trail in zip(
             beam.clip.tolist(), beam.score.tolist(), beam.trail.tolist(), strict=True
         ):
@@ -146,24 +174,28 @@ class RnntSearch:
                 trail, *fields = (column[trail].item() for column in record)
                 backwards.append(Token(*fields))
             tokens = backwards[::-1]
-            found[clip].append(Found([token.piece for token in tokens], score, tokens))
+            found[clip].append(Found([token.piece for token in tokens], offsets[clip] + score, tokens))
         return found
 
 
 def _merge(hypotheses: _Hypotheses) -> _Hypotheses:
     """One hypothesis for each key, with the sum of their probabilities and the likeliest one's trail."""
-    keys, groups = hypotheses.key.unique(return_inverse=True)
-    positions, scores = torch.arange(len(groups), device=groups.device), hypotheses.score
-    peaks = scores.new_empty(len(keys)).scatter_reduce(0, groups, scores, "amax", include_self=False)
-    at_peak = positions.masked_fill(scores < peaks[groups], len(groups))
-    best = torch.empty_like(keys).scatter_reduce(0, groups, at_peak, "amin", include_self=False)
-    totals = torch.zeros_like(peaks).index_add(0, groups, (scores - peaks[groups]).exp())
-    return hypotheses.take(best)._replace(score=peaks + totals.log())
+    order, ranks = _ranked(hypotheses.key, hypotheses.score)
+    groups, scores = (ranks == 0).cumsum(0) - 1, hypotheses.score[order]
+    best = hypotheses.take(order[ranks == 0])
+    totals = torch.zeros_like(best.score).index_add(0, groups, (scores - best.score[groups]).exp())
+    return best._replace(score=best.score + totals.log())
 
 
 def _best_of_each_clip(clips: Tensor, scores: Tensor, count: int) -> Tensor:
     """The indices of each clip's `count` best scores, best first."""
+    order, ranks = _ranked(clips, scores)
+    return order[ranks < count]
+
+
+def _ranked(groups: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
+    """The indices that sort by group and then from the best score down, and the rank of each in its group."""
     by_score = scores.argsort(descending=True, stable=True)
-    in_order, by_clip = clips[by_score].sort(stable=True)
-    ranks = torch.arange(len(clips), device=clips.device) - torch.searchsorted(in_order, in_order)
-    return by_score[by_clip][ranks < count]
+    in_order, by_group = groups[by_score].sort(stable=True)
+    ranks = torch.arange(len(groups), device=groups.device) - torch.searchsorted(in_order, in_order)
+    return by_score[by_group], ranks

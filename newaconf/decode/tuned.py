@@ -9,7 +9,7 @@ from newaconf.files import file_sha256, read_json, to_json, write_atomically
 from newaconf.model.base import CtcModel
 from newaconf.model.config import Head
 
-_TUNED = ("beam", "lm_weight", "word_bonus", "unseen_cost")
+_TUNED = ("beam", "lm_weight", "word_bonus", "unseen_cost", "blank_penalty")
 
 
 def tuning_path(lm: Path) -> Path:

@@ -1,5 +1,6 @@
 """Choosing the weights of a beam search on dev."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import product
@@ -9,7 +10,7 @@ from newaconf.audio.read import AudioError
 from newaconf.data.manifest import read_transcribed
 from newaconf.decode.beam_search import BeamSearch, Prepared
 from newaconf.decode.greedy import decode_greedily
-from newaconf.decode.search_settings import SearchSettings
+from newaconf.decode.search_settings import UNTUNED, SearchSettings
 from newaconf.decode.transcript import Transcript
 from newaconf.model.padding import Encoded
 from newaconf.progress import track
@@ -18,18 +19,18 @@ from newaconf.scoring.rates import Scores, score
 from newaconf.settings import require
 
 LM_WEIGHTS = (0.1, 0.25, 0.4, 0.55, 0.75, 1.0)
-WORD_BONUSES = (-1.5, 0.0, 1.5, 3.0, 4.5)
+WORD_BONUSES = (-2.5, -1.0, 0.5, 2.0, 3.5)
 # From the best point of that grid, each setting moves by its step for as long as that helps.
-_STEPS = {"unseen_cost": 0.25, "word_bonus": 0.5, "lm_weight": 0.05}
+_STEPS = {"blank_penalty": 0.5, "unseen_cost": 0.25, "word_bonus": 0.5, "lm_weight": 0.05}
+_LOWEST = {"blank_penalty": 0.0, "unseen_cost": 0.25, "word_bonus": -math.inf, "lm_weight": 0.05}
 _MAX_MOVES = 30
-# An RNN-T runs its joint and predictor for every hypothesis, so a wide beam costs it far more.
-_BEAMS = {"ctc": 128, "rnnt": 16}
 
 
 @dataclass(frozen=True)
 class Tuning:
-    """`trials` has the dev scores of every setting that was tried."""
+    """`trials` has the dev scores of every setting that was tried, beginning with a grid around `base`."""
 
+    base: SearchSettings
     greedy: Scores
     trials: dict[SearchSettings, Scores]
 
@@ -42,11 +43,11 @@ class Tuning:
         return self.trials[settings].wer < self.greedy.wer and self.trials[settings].cer < self.greedy.cer
 
     def _rank(self, settings: SearchSettings) -> tuple[bool, float, float]:
-        scores, usual = self.trials[settings], SearchSettings()
+        scores = self.trials[settings]
         ratios = scores.wer / (self.greedy.wer or 1) + scores.cer / (self.greedy.cer or 1)
         # A small dev set ties many settings. The one nearest the defaults is safer than one at an edge.
         steps_away = sum(
-            abs(getattr(settings, name) - getattr(usual, name)) / step for name, step in _STEPS.items()
+            abs(getattr(settings, name) - getattr(self.base, name)) / step for name, step in _STEPS.items()
         )
         return not self.lowers_both(settings), ratios, steps_away
 
@@ -72,9 +73,8 @@ def tune(recognizer: Recognizer, search: BeamSearch, dev_manifest: Path, beam: i
     def evaluate(settings: SearchSettings) -> Scores:
         return scored(search.with_settings(settings).transcripts([clip for _, clip in cached]))
 
-    return explore(
-        evaluate, scored([greedy for greedy, _ in cached]), SearchSettings(beam=beam or _BEAMS[search.head])
-    )
+    base = UNTUNED[search.head]
+    return explore(evaluate, scored([greedy for greedy, _ in cached]), replace(base, beam=beam or base.beam))
 
 
 def explore(evaluate: Callable[[SearchSettings], Scores], greedy: Scores, base: SearchSettings) -> Tuning:
@@ -82,12 +82,12 @@ def explore(evaluate: Callable[[SearchSettings], Scores], greedy: Scores, base: 
         replace(base, lm_weight=weight, word_bonus=bonus)
         for weight, bonus in product(LM_WEIGHTS, WORD_BONUSES)
     ]
-    tuning = Tuning(greedy, {settings: evaluate(settings) for settings in track(grid, "Tuning")})
+    tuning = Tuning(base, greedy, {settings: evaluate(settings) for settings in track(grid, "Tuning")})
     for _ in range(_MAX_MOVES):
         centre = tuning.best
         for name, direction in product(_STEPS, (1, -1)):
             value = round(getattr(tuning.best, name) + direction * _STEPS[name], 2)
-            if value > 0 or name == "word_bonus":
+            if value >= _LOWEST[name]:
                 neighbour = replace(tuning.best, **{name: value})
                 if neighbour not in tuning.trials:
                     tuning.trials[neighbour] = evaluate(neighbour)

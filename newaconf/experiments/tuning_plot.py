@@ -5,21 +5,22 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from newaconf.decode.search_settings import SearchSettings
 from newaconf.experiments.tune import LM_WEIGHTS, WORD_BONUSES, Tuning
 from newaconf.files import replacing
 
 
 def plot_surface(tuning: Tuning, path: Path) -> None:
     """Write a PNG of dev WER and CER over the grid of weights and bonuses, with the choice marked."""
-    best = tuning.best
-    base = SearchSettings(beam=best.beam)
+    base, best = tuning.base, tuning.best
     grid = [
         [tuning.trials[replace(base, lm_weight=weight, word_bonus=bonus)] for weight in LM_WEIGHTS]
         for bonus in WORD_BONUSES
     ]
     figure = Figure(figsize=(11, 4.5), layout="constrained")
-    figure.suptitle(f"Dev error rates at unseen cost {base.unseen_cost:g}. The star is the choice: {best}.")
+    figure.suptitle(
+        f"Dev error rates at unseen cost {base.unseen_cost:g} and blank penalty {base.blank_penalty:g}.\n"
+        f"The star is the choice: {best}."
+    )
     for axes, rate in zip(figure.subplots(1, 2), ("wer", "cer"), strict=True):
         values = [[getattr(scores, rate) for scores in row] for row in grid]
         figure.colorbar(axes.contourf(LM_WEIGHTS, WORD_BONUSES, values, levels=16, cmap="viridis_r"))

@@ -3,6 +3,8 @@
 Kneser-Ney leaves a share of each context's probability to unseen words, and gives every one of them the
 same part of it: one over the size of the vocabulary. That is too little for a short, well-formed word and
 far too much for a long jumble. A character n-gram of the vocabulary's own words takes that part's place.
+
+That is KenLM's <unk>. SRILM's and IRSTLM's holds the whole share, so there is no such part to replace.
 """
 
 import math
@@ -19,13 +21,17 @@ _PRUNE = (0, 0, 1)
 
 
 class Spelling:
-    """An automaton over characters: `log_probs` and `next_states` are [states, characters]."""
+    """An automaton over characters: `log_probs` and `next_states` are [states, characters].
 
-    def __init__(self, words: Collection[str]) -> None:
+    `unknown` is the unigram of <unk>. If it is over one word's even part, it can only be the whole share.
+    """
+
+    def __init__(self, words: Collection[str], unknown: float) -> None:
         ngrams = estimate(sorted(words) or [" "], _ORDER, _PRUNE)
         tables = build_tables(ngrams)
         self.start = tables.start
-        self.uniform = -math.log(len(words) + 1)
+        part = -math.log(len(words) + 1)
+        self.uniform = part if unknown <= part else 0.0
         self._ids = {character: index for index, character in enumerate(ngrams.vocabulary)}
         everywhere = torch.arange(len(tables.suffixes))
         columns = [tables.look_up(everywhere, torch.tensor(index)) for index in self._ids.values()]

@@ -1,15 +1,17 @@
 """The search as users meet it: files, options, tuning and real speech."""
 
+import json
 import math
 import shutil
 import sys
+from hashlib import sha256
 
 import kenlm
 import pytest
 import soundfile
 
 import newaconf
-from newaconf.decode.search_settings import SearchSettings
+from newaconf.decode.search_settings import UNTUNED, SearchSettings
 from newaconf.decode.tuned import store_settings
 from newaconf.errors import UserError
 from newaconf.experiments.tune import explore
@@ -18,7 +20,7 @@ from newaconf.lm.estimate import estimate
 from newaconf.model.config import TransducerConfig
 from newaconf.model.folder import save_model
 from newaconf.recognizer import Recognizer
-from newaconf.scoring.rates import score
+from newaconf.scoring.rates import score, score_file
 from newaconf.text.normalise import TextConfig
 from tests.decode.searches import PIECES, tiny_lm
 from tests.helpers import RATE, bursts, read_jsonl, tiny_model, write_jsonl
@@ -53,16 +55,44 @@ def test_tuned_on_dev_it_beats_the_best_peer_on_test(
     assert scores.cer <= 28.3
 
 
-def test_rnnt_fusion_lowers_wer_even_untuned(shared, five_gram, slr43_test_audio, references):
-    asr = newaconf.load(shared / "checkpoints/indicconformer", language="ne")
-    greedy, fused = (
-        score(
-            references[:40],
-            [each.text for each in asr.transcribe(slr43_test_audio[:40], RATE, search=search)],
-        )
-        for search in (None, asr.beam_search(five_gram, beam=8))
+@pytest.fixture
+def hybrid_scores(cli, shared, tmp_path):
+    """The small IndicConformer's scores on every `step`th row of dev, with any options of `transcribe`."""
+    folder, model = shared / "data/slr43", shared / "checkpoints/indicconformer"
+    rows = read_jsonl(folder / "dev.jsonl")
+    rows = [row | {"audio_filepath": str(folder / row["audio_filepath"])} for row in rows]
+
+    def scores(step, *options):
+        manifest, heard = write_jsonl(tmp_path / "dev.jsonl", rows[::step]), tmp_path / "heard.jsonl"
+        outcome = cli("transcribe", model, manifest, "--language", "ne", "-o", heard, "--overwrite", *options)
+        assert outcome.status == 0
+        return score_file(heard)
+
+    return scores
+
+
+@pytest.fixture
+def few_words(cli, shared, tmp_path):
+    """A language model of 15 minutes' transcripts, to which most words are OOV."""
+    assert cli("lm", shared / "data/slr43/train-15min.jsonl", "-o", tmp_path / "few.arpa").status == 0
+    return tmp_path / "few.arpa"
+
+
+@pytest.mark.parametrize("head", ["ctc", "rnnt"])
+def test_an_untuned_search_lowers_both_rates(hybrid_scores, few_words, head):
+    greedy, *searched = (
+        hybrid_scores(5, "--head", head, *options) for options in ([], ["--beam", 8], ["--lm", few_words])
     )
-    assert fused.wer < greedy.wer
+    for scores in searched:
+        assert scores.cer < greedy.cer
+        assert scores.wer <= greedy.wer
+    assert searched[-1].wer < greedy.wer
+
+
+def test_a_wide_rnnt_beam_does_not_go_deaf(hybrid_scores, few_words):
+    """A wide beam finds the hypotheses that break off in a word and pass over seconds of speech."""
+    greedy, fused = hybrid_scores(6), hybrid_scores(6, "--lm", few_words, "--beam", 128)
+    assert fused.cer <= greedy.cer + 1
 
 
 @pytest.mark.parametrize("kind", ["arpa", "binary"])
@@ -145,10 +175,21 @@ def test_tuning_holds_only_for_the_same_weights_and_language_model_and_options_w
     )
     asr = newaconf.load(tmp_path / "model")
     assert (asr.beam_search(lm).settings.beam, asr.beam_search(lm, beam=9).settings.beam) == (4, 9)
-    untuned = SearchSettings(beam=128, lm_weight=0.4, word_bonus=1.5)
+    untuned = SearchSettings(beam=128, lm_weight=0.4, word_bonus=0.5, blank_penalty=1)
     assert Recognizer(tiny_model(PIECES, seed=1)).beam_search(lm).settings == untuned
     write_arpa(estimate([["का"]], 2), lm, overwrite=True)
     assert asr.beam_search(lm).settings == untuned
+
+
+@pytest.mark.parametrize("head", ["ctc", "rnnt"])
+def test_settings_that_were_tuned_without_a_blank_penalty_get_none(tmp_path, head):
+    """The file is as release 0.3.0 wrote it."""
+    lm, model = tiny_lm(tmp_path, "words"), tiny_model(PIECES, transducer=TransducerConfig(8, 1, 8))
+    key = f"weights {model.fingerprint()[:16]}, language model {sha256(lm.read_bytes()).hexdigest()[:16]}"
+    stored = {"beam": 16, "lm_weight": 0.25, "word_bonus": 4.5, "unseen_cost": 0.75}
+    (tmp_path / "words.arpa.tuned.json").write_text(json.dumps({key: {head: stored}}))
+    search = Recognizer(model).beam_search(lm)
+    assert (search.head, search.settings) == (head, SearchSettings(**stored, blank_penalty=0))
 
 
 def test_a_hybrid_searches_with_the_head_that_is_tuned(tmp_path):
@@ -169,7 +210,17 @@ def test_a_language_model_that_would_strip_a_models_punctuation_is_refused(tmp_p
 
 def test_tuning_keeps_the_defaults_where_dev_cannot_tell_settings_apart():
     same = score(["क ख"], ["क ख"])
-    assert explore(lambda _: same, score(["क ख"], ["क"]), SearchSettings()).best == SearchSettings()
+    for base in UNTUNED.values():
+        assert explore(lambda _: same, score(["क ख"], ["क"]), base).best == base
+
+
+@pytest.mark.parametrize("right", [0, 2.5])
+def test_tuning_moves_the_blank_penalty(right):
+    def evaluate(settings):
+        wrong = round(2 * abs(settings.blank_penalty - right))
+        return score(["क " * 9], ["ख " * wrong + "क " * (9 - wrong)])
+
+    assert explore(evaluate, score(["क"], ["ख"]), UNTUNED["ctc"]).best.blank_penalty == right
 
 
 def test_tuning_will_not_buy_words_with_characters():
@@ -177,7 +228,7 @@ def test_tuning_will_not_buy_words_with_characters():
     greedy = score(said, ["कखग कखग कखग कखग"])
     fewer_words_wrong, both_lower = score(said, ["कखगम कखगम कखगम"]), score(said, ["कखगम कखग कखग कखग"])
     tuning = explore(
-        lambda each: fewer_words_wrong if each.lm_weight > 0.3 else both_lower, greedy, SearchSettings()
+        lambda each: fewer_words_wrong if each.lm_weight > 0.3 else both_lower, greedy, UNTUNED["ctc"]
     )
     assert tuning.best.lm_weight <= 0.3
 

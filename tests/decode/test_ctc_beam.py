@@ -1,3 +1,5 @@
+import math
+import re
 import subprocess
 import sys
 from collections import defaultdict
@@ -18,9 +20,11 @@ from newaconf.decode.ctc_beam_compiled import compiled_search
 from newaconf.decode.ctc_beam_plain import plain_search
 from newaconf.decode.emissions import Emissions
 from newaconf.decode.fusion import Fusion
-from newaconf.decode.search_settings import SearchSettings
+from newaconf.decode.search_settings import UNTUNED, SearchSettings
+from newaconf.lm.arpa_writer import write_arpa
+from newaconf.lm.estimate import estimate
 from newaconf.lm.models import load_language_model
-from tests.decode.searches import PIECES, assert_n_best, exhaustive, tiny_lm
+from tests.decode.searches import PIECES, WORDS, assert_n_best, exhaustive, tiny_lm
 from tests.helpers import RATE, ROOT, tiny_model
 
 WIDE = SearchSettings(beam=4096, lm_weight=0.7, word_bonus=0.9, unseen_cost=1.3, margin=80)
@@ -90,6 +94,40 @@ def test_a_wide_beam_equals_exhaustive_search(tmp_path, run, units):
         )
 
 
+@pytest.mark.parametrize("penalty", [0.5, 3])
+def test_the_blank_penalty_is_taken_from_the_blanks_logit(tmp_path, penalty):
+    torch.manual_seed(2)
+    arpa = tiny_lm(tmp_path, "words")
+    search = tiny_search(arpa, replace(WIDE, blank_penalty=penalty))
+    logits = 2 * torch.randn(4, BLANK + 1)
+    (transcript,) = search.transcripts([search.prepare_clip(logits.log_softmax(-1))], n_best=10)
+    logits[:, BLANK] -= penalty
+    expected = exhaustive(every_alignment(logits.log_softmax(-1).tolist()), search, arpa)
+    assert_n_best(transcript.n_best, expected, 10)
+
+
+def test_an_unknown_that_holds_the_share_of_all_unseen_words_scores_them_alike(tmp_path):
+    """KenLM's <unk> is one word's part of that share, and SRILM's is the whole."""
+    torch.manual_seed(3)
+    kenlms, srilms = tmp_path / "kenlm.arpa", tmp_path / "srilm.arpa"
+    write_arpa(estimate([WORDS], 2), kenlms)
+    line = re.search(r"(\S+)\t<unk>", text := kenlms.read_text("utf-8"))
+    srilms.write_text(text.replace(line[0], f"{float(line[1]) + math.log10(len(WORDS) + 1)}\t<unk>"), "utf-8")
+    clip = (2 * torch.randn(12, BLANK + 1)).log_softmax(-1)
+    searches = [tiny_search(arpa, replace(WIDE, beam=64, unseen_cost=1)) for arpa in (kenlms, srilms)]
+    expected, found = (each.transcripts([each.prepare_clip(clip)], 10)[0].n_best for each in searches)
+    assert any(each.spelling for each in expected)
+    assert [each.text for each in found] == [each.text for each in expected]
+    assert [each.score for each in found] == pytest.approx([each.score for each in expected], abs=1e-3)
+
+
+def test_scores_stay_precise_over_a_long_clip_in_float32(tmp_path):
+    torch.manual_seed(4)
+    search = tiny_search(tiny_lm(tmp_path, "words"), replace(WIDE, beam=1))
+    clips = [search.prepare_clip((2 * torch.randn(2000, BLANK + 1)).log_softmax(-1)).clip]
+    assert_same(search, batched(search, clips, 1), compiled(search, clips, 1))
+
+
 @pytest.mark.parametrize("run", FAST)
 @pytest.mark.parametrize("units", ["words", "pieces"])
 @pytest.mark.parametrize(("beam", "choices", "margin"), [(1, 7, 9), (5, 3, 9), (24, 7, 4)])
@@ -119,7 +157,7 @@ def test_on_real_speech_the_tables_agree_with_kenlms_own_binary(shared, slr43_te
 
 
 def test_clear_unseen_words_stay_apart_and_a_longer_one_costs_more(tmp_path):
-    search = tiny_search(tiny_lm(tmp_path, "words"), SearchSettings())
+    search = tiny_search(tiny_lm(tmp_path, "words"), UNTUNED["ctc"])
 
     def heard(*path):
         log_probs = (12 * torch.eye(BLANK + 1)[list(path)]).log_softmax(-1)
@@ -132,7 +170,7 @@ def test_clear_unseen_words_stay_apart_and_a_longer_one_costs_more(tmp_path):
 
 def test_a_step_never_reads_a_value_back_from_its_device(tmp_path):
     """Meta tensors hold no values, so any step that would make a GPU wait for the host fails on them."""
-    search = tiny_search(tiny_lm(tmp_path, "words"), SearchSettings(beam=8))
+    search = tiny_search(tiny_lm(tmp_path, "words"), replace(UNTUNED["ctc"], beam=8))
     clip = Emissions(*(each.to("meta") for each in search.prepare_clip(torch.zeros(5, BLANK + 1)).clip))
     beams = Beams([clip, clip], search.tables.converted(lambda table: table.to("meta")), search.settings)
     tensors = [*beams.texts, *(each for each in vars(beams).values() if isinstance(each, Tensor))]
@@ -159,7 +197,7 @@ def test_every_step_runs_once_whether_or_not_capture_works(monkeypatch, caplog, 
 
 def search_on_a_gpu(folder, sabotaged):
     torch.manual_seed(0)
-    search = tiny_search(tiny_lm(Path(folder), "words"), SearchSettings(beam=8))
+    search = tiny_search(tiny_lm(Path(folder), "words"), replace(UNTUNED["ctc"], beam=8))
     clips = [search.prepare_clip(torch.randn(20, BLANK + 1).log_softmax(-1)).clip]
     if sabotaged:
         step = Beams.step

@@ -1,0 +1,127 @@
+"""What GPUs lack, played on the CPU: float64, kernels for an old card, and the range of float32."""
+
+import copy
+
+import pytest
+import soundfile
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import newaconf
+from newaconf.decode import ctc_beam_compiled
+from newaconf.decode.ctc_beam_batched import batched_search
+from newaconf.decode.greedy import decode_greedily
+from newaconf.model.config import TransducerConfig
+from newaconf.model.folder import load_model, save_model
+from newaconf.model.padding import pad
+from newaconf.recognizer import Recognizer
+from newaconf.text.tokenizer import Tokenizer
+from tests.decode.searches import PIECES, tiny_lm
+from tests.helpers import RATE, bursts, tiny_model
+from tests.w2v_berts import tiny_w2v_bert
+
+CLIPS = [bursts(RATE), bursts(RATE // 2, seed=1)]
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    start = load_model(tiny_w2v_bert(tmp_path_factory.mktemp("released")))
+    w2v_bert = start.adapted(Tokenizer.from_pieces(PIECES), start.text, ["ctc"], None).eval()
+    w2v_bert.encoder.exact = True  # As on a GPU.
+    return {
+        "relative": tiny_model(PIECES, transducer=TransducerConfig(8, 1, 8, max_symbols=2)),
+        "rotary": tiny_model(PIECES, positions="rotary"),
+        "w2v-bert": w2v_bert,
+    }
+
+
+class WithoutFloat64(TorchDispatchMode):
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        result = operation(*arguments, **options or {})
+        if any(
+            getattr(each, "dtype", None) in (torch.float64, torch.complex128) for each in tree_leaves(result)
+        ):
+            raise TypeError(f"{operation} made a float64 tensor, which MPS does not support")
+        return result
+
+
+@pytest.mark.parametrize(
+    ("family", "head"), [("relative", "ctc"), ("relative", "rnnt"), ("rotary", "ctc"), ("w2v-bert", "ctc")]
+)
+def test_decoding_needs_no_float64(models, tmp_path, monkeypatch, family, head):
+    asr = Recognizer(models[family], "cpu")
+    search = asr.beam_search(tiny_lm(tmp_path, "words"), head=head, beam=4)
+
+    def as_on_a_gpu(clip, _, settings, n_best):
+        return batched_search([clip], search.tables, settings, n_best)[0]
+
+    def decode():
+        # On this thread, which is the one that the mode watches.
+        with monkeypatch.context() as patch:
+            patch.setattr("concurrent.futures.ThreadPoolExecutor.map", lambda _, *given: map(*given))
+            fused = asr.transcribe(CLIPS, RATE, search=search, n_best=1)
+        greedy = asr.map_encoded(CLIPS, lambda encoded: decode_greedily(asr.model, head, encoded), RATE)
+        return [each.text for each in (*fused, *greedy)], [each.n_best[0].score for each in fused]
+
+    texts, scores = decode()
+    monkeypatch.setattr(torch.Tensor, "is_mps", True)
+    monkeypatch.setattr(ctc_beam_compiled, "compiled_search", as_on_a_gpu)
+    with WithoutFloat64():
+        assert decode() == (texts, pytest.approx(scores, abs=1e-3))
+        with pytest.raises(TypeError, match="float64"):
+            torch.zeros(1).double()
+
+
+class GpuWithoutKernels(TorchFunctionMode):
+    """It can hold zeros and copy them, as a P100 does under a torch that was built for newer cards."""
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        options = options or {}
+        if str(options.get("device")).startswith("cuda"):
+            if function not in (torch.zeros, torch.empty):
+                raise RuntimeError(
+                    "CUDA error: no kernel image is available for execution on the device\nMore."
+                )
+            options = options | {"device": "cpu"}
+        return function(*arguments, **options)
+
+
+def test_a_gpu_without_kernels_is_passed_over_unless_it_is_named(cli, tmp_path, monkeypatch):
+    save_model(tiny_model(), model := tmp_path / "model")
+    soundfile.write(audio := tmp_path / "a.wav", CLIPS[0], RATE)
+    expected = cli("transcribe", model, audio, "--device", "cpu")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    with GpuWithoutKernels():
+        assert newaconf.load(model).model.device.type == "cpu"
+        by_default, named = (
+            cli("transcribe", model, audio),
+            cli("transcribe", model, audio, "--device", "cuda"),
+        )
+    assert (by_default.status, by_default.out) == (0, expected.out)
+    assert "Using the CPU" in by_default.err
+    assert named.status == 1
+    assert "no kernel image" in " ".join(named.err.split())
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("family", ["relative", "rotary", "w2v-bert"])
+@torch.no_grad()
+def test_attention_scores_past_the_range_of_fp16_give_what_fp32_gives(models, family, training):
+    """Queries, keys and positions fit in fp16, and their products, over 500 * 500, do not."""
+    model = copy.deepcopy(models[family]).train(training)
+    for name, weight in model.named_parameters():
+        if name.endswith(("attention.query.weight", "attention.key.weight")):
+            weight.zero_()
+        elif name.endswith(("attention.query.bias", "attention.key.bias")):
+            weight.fill_(512)
+        elif name.endswith(("attention.position.weight", "attention.distances.weight")):
+            # Whole numbers, so that rounding does not change which distance wins.
+            weight.copy_(512 * torch.eye(*weight.shape))
+    audio = pad([torch.from_numpy(clip) for clip in CLIPS], model.device)
+    expected = model.encode(*audio).frames
+    with torch.autocast("cpu", torch.float16):
+        found = model.encode(*audio).frames
+    assert expected.isfinite().all()
+    torch.testing.assert_close(found, expected, atol=0.05, rtol=0)
