@@ -27,7 +27,7 @@ class Spelling:
     """
 
     def __init__(self, words: Collection[str], unknown: float) -> None:
-        ngrams = estimate(sorted(words) or [" "], _ORDER, _PRUNE)
+        ngrams = estimate(map(list, sorted(words) or [" "]), _ORDER, _PRUNE)
         tables = build_tables(ngrams)
         self.start = tables.start
         part = -math.log(len(words) + 1)

@@ -168,6 +168,12 @@ def test_clear_unseen_words_stay_apart_and_a_longer_one_costs_more(tmp_path):
     assert costs[0] > costs[1] > costs[2]
 
 
+def test_an_unseen_word_costs_less_if_it_is_spelt_as_the_seen_ones_are(tmp_path):
+    search = tiny_search(tiny_lm(tmp_path, "words"), UNTUNED["ctc"])
+    usual, strange = (search.lexicon.spelling.score(word, finished=True) for word in ("काका", "ाककक"))
+    assert usual > strange + 1
+
+
 def test_a_step_never_reads_a_value_back_from_its_device(tmp_path):
     """Meta tensors hold no values, so any step that would make a GPU wait for the host fails on them."""
     search = tiny_search(tiny_lm(tmp_path, "words"), replace(UNTUNED["ctc"], beam=8))
