@@ -1,6 +1,7 @@
 """A NeMo checkpoint as a model."""
 
 import logging
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,7 +19,7 @@ from newaconf.port.nemo_config import model_settings
 from newaconf.port.nemo_section import Section
 from newaconf.port.nemo_weights import nemo_name, used_tensors
 from newaconf.settings import require
-from newaconf.text.tokenizer import Tokenizer
+from newaconf.text.tokenizer import UNKNOWN, WORD_START, Tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -51,15 +52,11 @@ def _tokenizer(checkpoint: Checkpoint, given: Path | None) -> Tokenizer:
     section = Section(checkpoint.config, "tokenizer")
     section.expect("type", "bpe")  # NeMo's name for any SentencePiece model, unigram too.
     section.expect("special_tokens", None)
-    member = str(section.take("model_path")).removeprefix("nemo:")
-    head = "joint" if "joint" in checkpoint.config else "decoder"
-    pieces = Section(checkpoint.config, head).take("vocabulary")
-    if not (isinstance(pieces, list) and pieces and all(isinstance(piece, str) for piece in pieces)):
-        raise UserError(f"{head}.vocabulary does not list its pieces.")
+    pieces = _head_pieces(checkpoint)
 
     beside = checkpoint.path.with_name(TOKENIZER_FILE)
     source: object
-    if not given and member in checkpoint.attachments:
+    if not given and (member := _packed_tokenizer(checkpoint, section, pieces)):
         source, tokenizer = member, Tokenizer(checkpoint.attachments[member], member)
     elif given or beside.is_file():
         source, tokenizer = given or beside, Tokenizer.load(given or beside)
@@ -79,3 +76,30 @@ def _tokenizer(checkpoint: Checkpoint, given: Path | None) -> Tokenizer:
             "Give the right one with --tokenizer."
         )
     return tokenizer
+
+
+def _head_pieces(checkpoint: Checkpoint) -> list[str]:
+    head = "joint" if "joint" in checkpoint.config else "decoder"
+    pieces = Section(checkpoint.config, head).take("vocabulary")
+    if not (isinstance(pieces, list) and pieces and all(isinstance(piece, str) for piece in pieces)):
+        raise UserError(f"{head}.vocabulary does not list its pieces.")
+    marks = {
+        mark for piece in pieces for mark in ("##", WORD_START) if piece.startswith(mark) and piece != mark
+    }
+    if marks != {"##"}:
+        return pieces
+    # Early releases list them as WordPiece would: "##" marks those that do not start a word.
+    whole = {UNKNOWN: UNKNOWN, WORD_START if WORD_START in pieces else "_": WORD_START}
+    return [whole.get(each) or (each[2:] if each.startswith("##") else WORD_START + each) for each in pieces]
+
+
+def _packed_tokenizer(checkpoint: Checkpoint, section: Section, pieces: list[str]) -> str | None:
+    """The member that the configuration names. An old one gives only a path where it was trained."""
+    named = str(section.take("model_path")).removeprefix("nemo:")
+    if named in checkpoint.attachments:
+        return named
+    for member, content in checkpoint.attachments.items():
+        with suppress(UserError):
+            if list(Tokenizer(content).pieces) == pieces:
+                return member
+    return None

@@ -26,6 +26,8 @@ def model_settings(config: Mapping[str, Any], tensor_names: Collection[str]) -> 
 
 
 def _edges(nemo_version: Any) -> str:
+    if nemo_version is None:  # NeMo has written it since February 2022, long before 2.5.
+        return "reflect"
     try:
         release = Version(str(nemo_version)).release
     except ValueError:

@@ -1,6 +1,7 @@
 import hashlib
 import json
 import shutil
+import subprocess
 
 import huggingface_hub
 import pytest
@@ -9,8 +10,8 @@ import torch
 import newaconf
 from newaconf.errors import UserError
 from newaconf.port.source import open_model
-from newaconf.text.tokenizer import train_tokenizer
-from tests.helpers import RATE, noise, read_jsonl
+from newaconf.text.tokenizer import Tokenizer, train_tokenizer
+from tests.helpers import RATE, noise, read_jsonl, tiny_model
 from tests.port.archives import Archive, tensors_from_keys
 
 
@@ -45,6 +46,52 @@ def test_a_full_size_checkpoint_converts(cli, shared, archive, tmp_path):
 def test_the_version_chooses_the_front_end(archive, tmp_path, version, edges):
     archive.config["nemo_version"] = version
     assert open_model(archive.write(tmp_path / "a.nemo")).config.frontend.edges == edges
+
+
+@pytest.mark.parametrize("case", ["nemo-no-version", "nemo-tokenizer-inside"])
+def test_an_old_archive_converts_to_the_originals_model(cli, shared, upstream, tmp_path, case):
+    subprocess.run(["sh", shared / "cases" / case / "make.sh", tmp_path / "old.nemo"], check=True)
+    outcome = cli("convert", tmp_path / "old.nemo", tmp_path / "old")
+    assert (outcome.status, "warning" in outcome.err) == (0, False), outcome.err
+    cli("convert", upstream / "small.nemo", tmp_path / "original")
+    for name in ("model.safetensors", "tokenizer.model"):
+        assert (tmp_path / "old" / name).read_bytes() == (tmp_path / "original" / name).read_bytes()
+    assert json.loads((tmp_path / "old/config.json").read_text())["frontend"]["edges"] == "reflect"
+
+
+def test_a_version_that_cannot_be_read_is_not_guessed(cli, archive, tmp_path):
+    archive.config["nemo_version"] = "latest"
+    outcome = cli("convert", archive.write(tmp_path / "a.nemo"), tmp_path / "model")
+    assert (outcome.status, "nemo_version is 'latest'" in outcome.err) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("paths", "member"),
+    [
+        ({"dir": "/data/tok"}, "./tokenizer.model"),
+        ({"dir": "tok", "model_path": None}, "tok/tokenizer.model"),
+        ({"model_path": "C:\\tok\\nepali.model"}, "nepali.model"),
+        ({"model_path": "/data/tok/tokenizer.model"}, "./0123abcd_tokenizer.model"),
+    ],
+)
+def test_the_archives_tokenizer_is_found_whatever_path_is_given(upstream, archive, tmp_path, paths, member):
+    own, other = (upstream / "tokenizer.model").read_bytes(), tiny_model().tokenizer.serialised
+    archive.config["tokenizer"] = {"type": "bpe", **paths}
+    archive.others = {"./._tokenizer.model": b"macOS adds these", "./other.model": other, member: own}
+    (tmp_path / "tokenizer.model").write_bytes(other)
+    assert newaconf.load(archive.write(tmp_path / "a.nemo")).model.tokenizer.serialised == own
+
+
+@pytest.mark.parametrize(("space", "packed"), [("▁", True), ("_", True), ("▁", False)])
+def test_a_vocabulary_copied_from_vocab_txt_is_understood(upstream, archive, tmp_path, space, packed):
+    """Early releases of NeMo filled the head's list from that file, which spells pieces as WordPiece does."""
+    (listed,) = (data.decode().split() for name, data in archive.others.items() if name.endswith("vocab.txt"))
+    archive.config["decoder"]["vocabulary"] = ["<unk>", *(each.replace("▁", space) for each in listed)]
+    archive.config["tokenizer"] = {"type": "bpe", "dir": "tok"}
+    archive.others = archive.others if packed else {}
+    found = newaconf.load(archive.write(tmp_path / "a.nemo")).model.tokenizer
+    own = Tokenizer.load(upstream / "tokenizer.model")
+    assert (found.pieces, found.serialised == own.serialised) == (own.pieces, packed)
 
 
 def test_xscaling_off_equals_the_scale_moved_into_the_weights(upstream, archive, tmp_path):
