@@ -15,7 +15,7 @@ from newaconf.port import kriti, parakeet
 
 @dataclass(frozen=True)
 class Release:
-    """`files` gives each file's SHA-256, or None where its makers publish none."""
+    """`files` gives each file's SHA-256, or None where none is published."""
 
     revision: str
     files: Mapping[str, str | None]
@@ -23,7 +23,13 @@ class Release:
 
 RELEASES = {
     "ai4bharat/indicconformer_stt_ne_hybrid_ctc_rnnt_large": Release(
-        "cd09ba7720f3b17d259f6bfd03e1463bc5ba517d", {"indicconformer_stt_ne_hybrid_rnnt_large.nemo": None}
+        "cd09ba7720f3b17d259f6bfd03e1463bc5ba517d",
+        {
+            # As Kriti's export script pins it.
+            "indicconformer_stt_ne_hybrid_rnnt_large.nemo": (
+                "8c75fee5d82e61d31ddc4e891875617f730b4dfef0f4b226ff1e576bf4143039"
+            )
+        },
     ),
     "harrrshall/kriti": Release(
         "762d1c17edaff0a548f3483e37e491fe8cc77971",

@@ -193,3 +193,11 @@ def test_a_known_release_is_pinned_and_its_hashes_are_checked(kriti, monkeypatch
     files = {"kriti.nemo": hashlib.sha256((kriti / "kriti.nemo").read_bytes()).hexdigest()}
     monkeypatch.setitem(releases.RELEASES, "harrrshall/kriti", releases.Release("0" * 40, files))
     assert open_model("harrrshall/kriti").config.danda_threshold == 0.711
+
+
+def test_another_file_does_not_pass_for_nepali_indicconformer(cli, indic, tmp_path, monkeypatch):
+    (tmp_path / "indicconformer_stt_ne_hybrid_rnnt_large.nemo").symlink_to(indic / "small.nemo")
+    monkeypatch.setattr(hub, "download", lambda *_: tmp_path)
+    hub_id = "ai4bharat/indicconformer_stt_ne_hybrid_ctc_rnnt_large"
+    outcome = cli("convert", hub_id, tmp_path / "model", "--language", "ne")
+    assert (outcome.status, "does not have its published SHA-256" in outcome.err) == (1, True)
