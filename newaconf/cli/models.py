@@ -53,16 +53,15 @@ def convert(
 
 def export(
     model: Model,
-    out_dir: Annotated[Path, Argument(help="The folder to write model.onnx and its tokens in.")],
+    out_dir: Annotated[Path, Argument(help="The folder to write the graphs and their tokens in.")],
     language: Language = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Write a model's CTC head as ONNX, for sherpa-onnx or onnx-asr."""
+    """Write a model's heads as ONNX, for sherpa-onnx or onnx-asr."""
     from newaconf.port.onnx import export_onnx
     from newaconf.port.source import open_model
 
     export_onnx(open_model(model, language=language), out_dir, overwrite=overwrite)
-    logger.info("Wrote %s.", out_dir)
 
 
 def danda(

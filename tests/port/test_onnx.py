@@ -1,21 +1,24 @@
 """An exported model, run by the programs that it is exported for."""
 
+import json
 from dataclasses import replace
 
+import onnx
 import onnx_asr
 import onnxruntime
 import pytest
 import sherpa_onnx
 import torch
 
+import newaconf
+from newaconf.cli import main
 from newaconf.decode.greedy import decode_greedily
-from newaconf.model.config import FrontendConfig
+from newaconf.model.config import FrontendConfig, TransducerConfig
 from newaconf.model.folder import save_model
 from newaconf.model.padding import pad
-from newaconf.port.onnx import export_onnx
 from newaconf.port.source import open_model
 from newaconf.scoring.rates import score
-from tests.helpers import RATE, noise, read_jsonl, snapshot, tiny_model
+from tests.helpers import RATE, TONES, noise, read_jsonl, snapshot, tiny_model
 
 
 def encode(model, features):
@@ -24,9 +27,82 @@ def encode(model, features):
         return model.encoder(features, torch.tensor([features.shape[1] // 4 * 4]))
 
 
+def by_sherpa(recognizer, clips):
+    streams = [recognizer.create_stream() for _ in clips]
+    for stream, clip in zip(streams, clips, strict=True):
+        stream.accept_waveform(RATE, clip)
+        recognizer.decode_stream(stream)
+    return [stream.result.text.strip() for stream in streams]
+
+
+def sherpa_transducer(folder, encoder="encoder-model.onnx"):
+    files = (str(folder / name) for name in (encoder, "decoder.onnx", "joiner.onnx", "tokens.txt"))
+    return sherpa_onnx.OfflineRecognizer.from_transducer(*files, model_type="nemo_transducer")
+
+
+def our_features(model, clips):
+    features, lengths = model.frontend(*pad(list(map(torch.from_numpy, clips)), model.device))
+    return features.mT.numpy(), lengths.numpy()
+
+
+def by_onnx_asr_on_our_features(folder, model, clips):
+    loaded = onnx_asr.load_model("nemo-conformer-rnnt", folder)
+    loaded.asr._preprocessor = lambda *_: our_features(model, clips)
+    return [" ".join("".join(each.tokens).split()) for each in loaded.with_timestamps().recognize(clips)]
+
+
+def by_sherpa_on_our_features(folder, model, clips, scratch):
+    """It takes no features, so it gets an encoder that always answers as the real one did to ours."""
+    session = onnxruntime.InferenceSession(folder / "encoder-model.onnx")
+    encoder, texts = onnx.load(folder / "encoder-model.onnx"), []
+    for clip in clips:
+        answers = session.run(
+            None, dict(zip(("audio_signal", "length"), our_features(model, [clip]), strict=True))
+        )
+        for field in ("node", "initializer", "value_info"):
+            encoder.graph.ClearField(field)
+        for output, answer in zip(encoder.graph.output, answers, strict=True):
+            value = onnx.numpy_helper.from_array(answer)
+            encoder.graph.node.append(onnx.helper.make_node("Constant", [], [output.name], value=value))
+        onnx.save(encoder, scratch / "constant.onnx")
+        (text,) = by_sherpa(sherpa_transducer(folder, scratch / "constant.onnx"), [clip])
+        texts.append(" ".join(text.split()))
+    return texts
+
+
+def exported(source, folder):
+    with pytest.raises(SystemExit, match="0"):
+        main(["export", str(source), str(folder)])
+    return newaconf.load(source, device="cpu").model, folder
+
+
+@pytest.fixture(scope="module")
+def kriti(shared, tmp_path_factory):
+    """IndicConformer's RNN-T, its export, and what upstream heard with it."""
+    rows = read_jsonl(shared / "checkpoints/indicconformer/expected.jsonl")
+    return *exported(shared / "checkpoints/kriti", tmp_path_factory.mktemp("onnx")), rows
+
+
+@pytest.fixture(scope="module")
+def hybrid(tmp_path_factory):
+    """As training makes one. Its predictor's weights are large, so that what it has said matters."""
+    pieces, transducer = ("▁", *TONES, "<unk>"), TransducerConfig(8, 2, 12, "tanh", max_symbols=3)
+    model = tiny_model(pieces, transducer=transducer, positions="rotary", layers=1)
+    model.prefer("rnnt")
+    for parameter in model.transducer.parameters():
+        parameter.data.normal_(0, 0.7)
+    model.transducer.output.bias.data[pieces.index("<unk>")] = -100  # Each program spells it its own way.
+    folder = tmp_path_factory.mktemp("hybrid")
+    save_model(model, folder)
+    return exported(folder, folder / "onnx")
+
+
 def test_onnx_asr_and_sherpa_onnx_transcribe_with_it(cli, shared, slr43_test_audio, tmp_path):
     source, clips = shared / "checkpoints/nemo3", slr43_test_audio[:30]
-    assert cli("export", source, tmp_path).status == 0
+    (tmp_path / "encoder-model.onnx").write_text("an earlier model's")
+    assert "--overwrite" in cli("export", source, tmp_path).err
+    assert "'nemo-conformer-ctc'" in cli("export", source, tmp_path, "--overwrite").err
+    assert [path.name for path in tmp_path.glob("*.onnx")] == ["model.onnx"]
     model = open_model(source)
     loaded = onnx_asr.load_model("nemo-conformer-ctc", tmp_path)
     nemos = (model.frontend(*pad([torch.from_numpy(clip)], model.device))[0][:, :-1] for clip in clips)
@@ -34,29 +110,54 @@ def test_onnx_asr_and_sherpa_onnx_transcribe_with_it(cli, shared, slr43_test_aud
     assert score(ours, [loaded.recognize(clip) for clip in clips]).cer < 1
 
     files = (str(tmp_path / name) for name in ("model.onnx", "tokens.txt"))
-    sherpa = sherpa_onnx.OfflineRecognizer.from_nemo_ctc(*files)
-    streams = [sherpa.create_stream() for _ in slr43_test_audio]
-    for stream, clip in zip(streams, slr43_test_audio, strict=True):
-        stream.accept_waveform(RATE, clip)
-        sherpa.decode_stream(stream)
+    heard = by_sherpa(sherpa_onnx.OfflineRecognizer.from_nemo_ctc(*files), slr43_test_audio)
     # Its features are framed and floored as Kaldi's are, so it makes other mistakes than NeMo.
     texts = [row["text"] for row in read_jsonl(shared / "data/slr43/test.jsonl")]
     upstream = [row["ctc"] for row in read_jsonl(source / "expected.jsonl")]
-    assert score(texts, [each.result.text for each in streams]).cer < score(texts, upstream).cer + 1
+    assert score(texts, heard).cer < score(texts, upstream).cer + 1
 
 
-def test_a_rotary_model_gives_its_own_log_probs_in_a_padded_batch(tmp_path):
-    model = tiny_model(positions="rotary", layers=1)
-    export_onnx(model, tmp_path)
+def test_a_transducer_gives_upstreams_transcripts_with_upstreams_start(kriti, slr43_test_audio, tmp_path):
+    (model, folder, rows), clips = kriti, slr43_test_audio[:20]
+    upstream = [row["rnnt"] for row in rows[:20]]
+    assert upstream != [row["rnnt_zero_start"] for row in rows[:20]]
+    assert by_onnx_asr_on_our_features(folder, model, clips) == upstream
+    assert by_sherpa_on_our_features(folder, model, clips, tmp_path) == upstream
+
+
+def test_a_transducer_keeps_its_wer_on_the_programs_own_features(kriti, shared, slr43_test_audio):
+    _, folder, rows = kriti
+    loaded = onnx_asr.load_model("nemo-conformer-rnnt", folder)
+    texts = [row["text"] for row in read_jsonl(shared / "data/slr43/test.jsonl")]
+    upstream = score(texts, [row["rnnt"] for row in rows]).wer
+    assert score(texts, [loaded.recognize(clip) for clip in slr43_test_audio]).wer < upstream + 1
+    assert score(texts, by_sherpa(sherpa_transducer(folder), slr43_test_audio)).wer < upstream + 1
+
+
+def test_a_hybrid_keeps_its_default_head(hybrid):
+    model, folder = hybrid
+    clips = [noise(size, seed) for seed, size in enumerate((9000, 30_000, 21_111))]
+    with torch.no_grad():
+        encoded = model.encode(*pad(list(map(torch.from_numpy, clips)), model.device))
+        ours = [each.text for each in decode_greedily(model, "rnnt", encoded)]
+    assert len(set("".join(ours))) > 1
+    assert json.loads((folder / "config.json").read_text())["model_type"] == "nemo-conformer-rnnt"
+    assert by_onnx_asr_on_our_features(folder, model, clips) == ours
+    assert all(by_sherpa(sherpa_transducer(folder), clips))
+    assert onnx_asr.load_model("nemo-conformer-ctc", folder).recognize(clips[1])
+
+
+def test_a_rotary_model_gives_its_own_log_probs_in_a_padded_batch(hybrid):
+    model, folder = hybrid
     audio = pad([torch.from_numpy(noise(size)) for size in (9000, 30_000, 21_111)], model.device)
     features, lengths = model.frontend(*audio)
     inputs = {"audio_signal": features.mT.numpy(), "length": lengths.numpy()}
-    (found,) = map(torch.from_numpy, onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, inputs))
+    (found,) = map(torch.from_numpy, onnxruntime.InferenceSession(folder / "model.onnx").run(None, inputs))
     for clip, length in enumerate(lengths):
         alone = model.log_probs(encode(model, features[clip, None, :length]).frames[0, : length // 4])
         torch.testing.assert_close(found[clip, : len(alone)], alone, atol=1e-4, rtol=0)
         assert (found[clip, len(alone) :].argmax(-1) == model.blank).all()
-    assert b"newaconf/model" not in (tmp_path / "model.onnx").read_bytes()
+    assert not any(b"newaconf/model" in content for content in snapshot(folder).values())
 
 
 @pytest.mark.parametrize(
