@@ -44,7 +44,7 @@ def export_onnx(model: AcousticModel, folder: Path, *, overwrite: bool = False) 
         "features_size": model.config.frontend.mels,
         "subsampling_factor": model.config.encoder.subsampling_factor,
     }
-    graphs = {}
+    graphs: dict[str, bytes] = {}
     if model.transducer:
         config["max_tokens_per_step"] = model.transducer.config.max_symbols
         graphs |= _transducer_graphs(model, model.transducer)

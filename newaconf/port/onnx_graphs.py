@@ -44,10 +44,12 @@ class TransducerGraph(nn.Module):
     def predict(self, piece: Tensor, hidden: Tensor, cell: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """A piece [1, 1] to [1, starts * joint width, 1]. A state is [layers, 1, starts * its width]."""
         row = self.transducer.embedding(piece)
-        fed = torch.cat([row * (piece != self.transducer.blank)[..., None], row][: self.starts])
-        hidden, cell = (each.reshape(len(each), self.starts, -1) for each in (hidden, cell))
-        predicted, (hidden, cell) = self.transducer.predict(fed, (hidden, cell))
-        return predicted.reshape(1, -1, 1), hidden.flatten(1)[:, None], cell.flatten(1)[:, None]
+        fed = (row * (piece != self.transducer.blank)[..., None], row)[: self.starts]
+        # One at a time: as a batch, torch 2.10 exports them as a graph that does not load.
+        states = zip(hidden.chunk(self.starts, -1), cell.chunk(self.starts, -1), strict=True)
+        predicted, after = zip(*map(self.transducer.predict, fed, states), strict=True)
+        hidden, cell = (torch.cat(each, -1) for each in zip(*after, strict=True))
+        return torch.cat(predicted, -1).mT, hidden, cell
 
     def join(self, heard: Tensor, predicted: Tensor) -> Tensor:
         """The encoder's frame and the predictor's step, each [1, channels, 1], to [1, 1, 1, pieces + 1]."""
