@@ -4,6 +4,7 @@ import ast
 import configparser
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -18,10 +19,38 @@ from packaging.utils import canonicalize_name
 from newaconf.model.config import TransducerConfig
 from newaconf.model.folder import save_model
 from tests.helpers import ROOT, TINY_ENCODER, read_jsonl, tiny_model, tone_corpus
+from tests.hub_ctcs import tiny_ctc
 from tests.whispers import tiny_whisper
 
 TRAIN = "train --train data/train.jsonl --dev data/dev.jsonl --set epochs=1 --device cpu"
 CURE = "pip install --force-reinstall --no-deps torchaudio"
+KAGGLE = {
+    "huggingface-hub": "1.33.0",
+    "protobuf": "5.29.5",
+    "torch": "2.10.0+cu128",
+    "torchaudio": "2.10.0+cu128",
+    "transformers": "5.17.0",
+}
+# Between them, these use every dependency.
+ON_THE_FLOORS = (
+    "tests/audio/test_augment.py",
+    "tests/audio/test_read.py",
+    "tests/audio/test_unfinished.py",
+    "tests/cli/test_analyze.py",
+    "tests/cli/test_transcribe.py",
+    "tests/data/test_corpora.py",
+    "tests/decode/test_ctc_viterbi.py",
+    "tests/model/test_hub_ctc.py",
+    "tests/model/test_linear.py",
+    "tests/model/test_w2v_bert.py",
+    "tests/model/test_whisper.py",
+    "tests/port/test_onnx.py",
+    "tests/text/test_tokenizer.py",
+    "tests/train/test_run.py::test_a_new_transducer_learns_beside_ctc_and_goes_on_alone",
+    "tests/train/test_transducer_loss.py",
+    "tests/test_hub.py",
+    "tests/test_installation.py::test_beside_a_broken_torchaudio_all_but_rnnt_training_works",
+)
 # Runs its arguments as commands, all in one process, and prints their statuses last.
 COMMANDS = """
 import sys
@@ -41,6 +70,12 @@ def run(*command, check=True, **options):
     result = subprocess.run(command, capture_output=True, encoding="utf-8", **options)
     assert result.returncode == 0 or not check, result.stderr
     return result
+
+
+def requirements(section="options", key="install_requires"):
+    setup = configparser.ConfigParser()
+    setup.read(ROOT / "setup.cfg")
+    return {canonicalize_name(each.name): each for each in map(Requirement, setup[section][key].split())}
 
 
 @pytest.fixture(scope="module")
@@ -91,24 +126,39 @@ def test_what_is_imported_is_declared_and_what_is_declared_is_imported():
         canonicalize_name(owners.get(name, [name])[0])
         for name in modules - sys.stdlib_module_names - {"newaconf"}
     }
-    setup = configparser.ConfigParser()
-    setup.read(ROOT / "setup.cfg")
-    declared = {canonicalize_name(Requirement(x).name) for x in setup["options"]["install_requires"].split()}
+    declared = set(requirements())
     assert imported - declared == {"kenlm", "wandb"}  # Optional: each names its cure.
     assert declared <= imported
 
 
+def test_installing_on_kaggle_replaces_none_of_its_stack():
+    wanted = requirements()
+    assert [name for name, version in KAGGLE.items() if version not in wanted[name].specifier] == []
+    assert "0.2.3" not in wanted["sentencepiece"].specifier  # It does not import beside that protobuf.
+
+
+def test_the_notebook_installs_before_it_imports_a_dependency_or_logs_in():
+    cells = json.loads((ROOT / "notebooks/2_fine_tuning.ipynb").read_bytes())["cells"]
+    before, _, after = "".join(line for cell in cells for line in cell["source"]).partition(
+        '"pip", "install"'
+    )
+    assert set(re.findall(r"(?m)^(?:import|from) (\w+)", before)) <= sys.stdlib_module_names
+    assert ("login(" in before, "login(" in after) == (False, True)
+
+
 def test_beside_a_broken_torchaudio_all_but_rnnt_training_works(work, tmp_path):
     (tmp_path / "torchaudio.py").write_text("raise OSError('libcudart.so: cannot open shared object file')")
+    tiny_ctc(work / "wav2vec2")
     commands = (
         f"{TRAIN} --config tiny.yaml --out ctc",
         "transcribe rnnt data/dev.jsonl --head rnnt",
+        "transcribe wav2vec2 data/dev.jsonl",
         "convert whisper converted",
         f"{TRAIN} --config tiny.yaml --out hybrid --head hybrid",
     )
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (tmp_path, ROOT)))}
     result = run(sys.executable, "-c", COMMANDS, *commands, cwd=work, env=environment)
-    assert result.stdout.splitlines()[-1] == "[0, 0, 0, 1]", result.stderr
+    assert result.stdout.splitlines()[-1] == "[0, 0, 0, 0, 1]", result.stderr
     assert all(part in result.stderr.splitlines()[-1] for part in ("libcudart", CURE, "--head ctc"))
     assert not (work / "hybrid").exists()
 
@@ -152,3 +202,21 @@ def test_a_new_read_only_installation_works(request, shared, work, tmp_path, sou
     hybrid = newaconf(f"{TRAIN} --init ported --out hybrid", check=False)
     has_torchaudio = run(venv / "bin/python", "-c", "import torchaudio", check=False).returncode == 0
     assert (hybrid.returncode, CURE in hybrid.stderr) == ((0, False) if has_torchaudio else (1, True))
+
+
+@pytest.mark.slow
+def test_the_oldest_releases_that_are_allowed_work(wheel, shared, tmp_path):
+    wanted = requirements() | requirements("options.extras_require", "onnx")
+    floors = {
+        name: [x.version for x in each.specifier if x.operator == ">="] for name, each in wanted.items()
+    }
+    pins = [f"{name}=={floor}" for name, (floor,) in floors.items()]
+    python = tmp_path / "venv/bin/python"
+    run(sys.executable, "-m", "venv", tmp_path / "venv")
+    run(
+        python, "-m", "pip", "install", "--no-compile", wheel, *pins, "pytest", "onnx-asr[cpu]", "sherpa-onnx"
+    )
+    run(python, "-m", "pip", "check")
+    environment = os.environ | {"NEWACONF_SHARED": str(shared), "OMP_NUM_THREADS": "1"}
+    result = run(python, "-m", "pytest", *ON_THE_FLOORS, cwd=ROOT, env=environment, check=False)
+    assert result.returncode == 0, result.stdout

@@ -2,13 +2,18 @@
 
 import json
 import reprlib
+import sys
 import tempfile
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
+from importlib import import_module
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
+from packaging.version import Version
 
 from newaconf.audio.read import HIGHEST_RATE
 from newaconf.errors import UserError, first_line
@@ -70,6 +75,7 @@ def shards(index: Path) -> list[Path]:
 @contextmanager
 def opening(folder: Path) -> Iterator[None]:
     """Let transformers read quietly, and make one message of whatever it raises."""
+    _hide_broken_torchaudio()
     try:
         with quiet():
             yield
@@ -147,6 +153,26 @@ def quiet() -> Iterator[None]:
     finally:
         logging.set_verbosity(verbosity)
         logging.set_tqdm_hook(hook)
+
+
+@cache
+def _hide_broken_torchaudio() -> None:
+    """Before 5.25, transformers imports torchaudio with every model, if it is installed.
+
+    PyPI's does not load beside a CPU build of torch. transformers looks for it once, and keeps the answer.
+    """
+    if Version(version("transformers")) >= Version("5.25"):
+        return
+    try:
+        import_module("torchaudio")
+    except (ImportError, OSError, RuntimeError):
+        from transformers.utils import is_speech_available, is_torchaudio_available
+
+        sys.modules["torchaudio"] = None  # type: ignore[assignment]
+        for check in (is_torchaudio_available, is_speech_available):
+            check.cache_clear()
+            check()
+        del sys.modules["torchaudio"]
 
 
 def _check_section(section: Mapping[str, Any], path: Path, highest: Mapping[str, int]) -> None:

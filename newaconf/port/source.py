@@ -1,12 +1,16 @@
 """Finding the model that a path or a Hub id stands for."""
 
 import os
+from importlib.metadata import version
 from pathlib import Path
 
 from newaconf import hub
 from newaconf.errors import UserError, first_few
+from newaconf.files import read_json
 from newaconf.model.base import AcousticModel
 from newaconf.model.folder import family_of, load_model
+from newaconf.model.hub_ctc_folder import names_ctc
+from newaconf.model.storage import CONFIG_FILE
 from newaconf.port.nemo import port_nemo
 from newaconf.port.parakeet import is_parakeet, port_parakeet
 from newaconf.port.releases import fetch_model
@@ -39,7 +43,7 @@ def open_model(
         raise UserError(
             f"{source} holds several checkpoints. Name one: {first_few(list(map(str, checkpoints)))}."
         )
-    raise UserError(f"{source} holds no .nemo or .ckpt file, and no whole model folder.")
+    raise UserError(f"{source} holds no .nemo or .ckpt file, and no whole model folder.{_hint(path)}")
 
 
 def locate(source: str | os.PathLike[str], language: str | None = None) -> Path:
@@ -59,4 +63,16 @@ def _fetch(hub_id: str, language: str | None) -> Path:
     folder = fetch_model(hub_id, language)
     if _checkpoints(folder) or family_of(folder) or is_parakeet(folder):
         return folder
-    raise UserError(f"{hub_id} holds no .nemo or .ckpt file, and no model of a kind that newaconf reads.")
+    raise UserError(
+        f"{hub_id} holds no .nemo or .ckpt file, and no model of a kind that newaconf reads.{_hint(folder)}"
+    )
+
+
+def _hint(folder: Path) -> str:
+    """Which CTC models can be read depends on the release of transformers."""
+    if not ((folder / CONFIG_FILE).is_file() and names_ctc(read_json(folder / CONFIG_FILE))):
+        return ""
+    return (
+        f" Its CTC model is of a kind that transformers {version('transformers')} does not know. "
+        "Run: pip install --upgrade transformers"
+    )

@@ -175,6 +175,12 @@ def test_another_tokenizer_of_the_same_size_is_refused(cli, upstream, tmp_path):
     assert cli("convert", source, tmp_path / "model", "--tokenizer", upstream / "tokenizer.model").status == 0
 
 
+def test_a_ctc_model_that_is_newer_than_transformers_names_the_cure(cli, tmp_path):
+    config = {"model_type": "from_the_future", "architectures": ["FutureForCTC"]}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert "pip install --upgrade transformers" in cli("convert", tmp_path, tmp_path / "model").err
+
+
 def test_a_folder_of_several_checkpoints_lists_them(tmp_path):
     (tmp_path / "a.ckpt").touch(), (tmp_path / "b.ckpt").touch()
     with pytest.raises(UserError, match=r"Name one: .*a.ckpt, .*b.ckpt"):
