@@ -1,6 +1,7 @@
 """Running a model over any amount of audio, a pool at a time, in batches of similar length."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,12 +62,14 @@ class Work:
                 advance(sum(job.share for job in chosen))
             heard = [job for job, _ in waiting if not isinstance(job.result, AudioError)]
             waiting.clear()
-            for job, result in zip(heard, self.finish([job.result for job in heard]), strict=True):
+            with inferring(self.model):
+                finished = self.finish([job.result for job in heard])
+            for job, result in zip(heard, finished, strict=True):
                 job.result = result
             yield from pool
 
     def _apply(self, clips: Sequence[Samples]) -> list[Any]:
-        with torch.no_grad(), exact_float32():
+        with inferring(self.model):
             encoded = self.model(*pad(list(map(torch.from_numpy, clips)), self.model.device))
             finite = encoded.frames.sum((1, 2)).isfinite()
             results = self.use(encoded._replace(lengths=encoded.lengths * finite))
@@ -74,6 +77,20 @@ class Work:
             each if sound else AudioError(_OVERFLOW)
             for each, sound in zip(results, finite.tolist(), strict=True)
         ]
+
+
+@contextmanager
+def inferring(model: AcousticModel) -> Iterator[None]:
+    """No gradients, dropout or change of statistics. Each module then gets its own mode back."""
+    training = [module for module in model.modules() if module.training]
+    if training:
+        model.eval()
+    try:
+        with torch.no_grad(), exact_float32():
+            yield
+    finally:
+        for module in training:
+            module.training = True
 
 
 def _pools(jobs: Iterable[Job], max_samples: float) -> Iterator[list[Job]]:
