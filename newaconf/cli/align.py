@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 def align(
     model: Model,
     audio: Annotated[Path, Argument(help="A recording, of any length.")],
-    text: Annotated[Path, Argument(help="Its transcript, as plain text.")],
+    text: Annotated[Path, Argument(help="Its transcript, as plain text or subtitles.")],
     output: Manifest,
     max_seconds: Annotated[float, Option(help="The longest clip.")] = 15.0,
     min_score: Annotated[

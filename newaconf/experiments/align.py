@@ -12,16 +12,21 @@ from newaconf.data.manifest import audio_filepath, channel_field, check_manifest
 from newaconf.decode.alignment.clips import AlignedClip, align_words
 from newaconf.decode.alignment.hearing import listen
 from newaconf.experiments.pseudo_label import dropped_path
-from newaconf.files import check_writable, to_json_lines, write_outputs
+from newaconf.files import check_writable, numbered_lines, to_json_lines, write_outputs
+from newaconf.formats.subtitles import spoken_lines
 from newaconf.model.base import MAX_CLIP_SECONDS, CtcModel
 from newaconf.recognizer import Recognizer
 from newaconf.settings import require
-from newaconf.text.passage import quote, read_words
+from newaconf.text.passage import WrittenWord, quote, split_words
 
 MIN_SCORE = 0.1
 # Over ten hours of speech. Memory grows with the text, however little of it is spoken.
 MAX_WORDS = 100_000
 REASONS = ("low_score", "words_not_found", "unsure_cut", "unchecked", "too_long", "untranscribed")
+
+# The times and tags of these would be aligned as words.
+_ANNOTATIONS = (".eaf", ".textgrid")
+_OTHER_MARKUP = (".ass", ".dfxp", ".html", ".lrc", ".rtf", ".smi", ".ssa", ".sub", ".trs", ".ttml", ".xml")
 
 Row = dict[str, Any]
 
@@ -68,7 +73,6 @@ def align(
         f"'max_seconds' must be from 1 to {MAX_CLIP_SECONDS:g}, not {max_seconds:g}.",
     )
     require(0 <= min_score <= 1, f"'min_score' must be from 0 to 1, such as {MIN_SCORE}, not {min_score:g}.")
-    require(not is_manifest(text), f"{text} is a manifest. Give the transcript as plain text.")
     model = recognizer.model.as_a(CtcModel, "Aligning")
     require(
         "ctc" in model.heads,
@@ -76,13 +80,7 @@ def align(
     )
     check_manifest_output(output, overwrite=overwrite)
     check_writable(dropped_path(output), overwrite=overwrite)
-    words = read_words(text)
-    require(bool(words), f"{text} has no words to align.")
-    require(
-        len(words) <= MAX_WORDS,
-        f"{text} has {len(words):,} words, and the limit is {MAX_WORDS:,}. "
-        "Give only the part that is spoken, or split the recording.",
-    )
+    words = _read_words(text)
 
     recording = Clip(audio, channel=channel)
     clips = align_words(listen(model, recording), words, max_seconds)
@@ -92,6 +90,26 @@ def align(
     contents = {path: to_json_lines(rows).encode(errors="surrogateescape") for path, rows in files.items()}
     write_outputs(contents, overwrite=overwrite)
     return aligned
+
+
+def _read_words(text: Path) -> list[WrittenWord]:
+    cure = "Give the transcript as plain text, or as SRT, WebVTT or SBV subtitles."
+    require(not is_manifest(text), f"{text} is a manifest. {cure}")
+    require(
+        text.suffix.lower() not in _ANNOTATIONS,
+        f"{text} has its own times, so `newaconf prepare` can cut it as it is. Or else: {cure}",
+    )
+    require(text.suffix.lower() not in _OTHER_MARKUP, f"{text} is in a format that is not read. {cure}")
+    words = [
+        word for number, line in spoken_lines(numbered_lines(text)) for word in split_words(line, number)
+    ]
+    require(bool(words), f"{text} has no words to align.")
+    require(
+        len(words) <= MAX_WORDS,
+        f"{text} has {len(words):,} words, and the limit is {MAX_WORDS:,}. "
+        "Give only the part that is spoken, or split the recording.",
+    )
+    return words
 
 
 def judge(clips: Iterable[AlignedClip], source: Row, min_score: float) -> Aligned:

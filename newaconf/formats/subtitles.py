@@ -1,8 +1,8 @@
-"""Subtitles: SubRip (.srt) and WebVTT."""
+"""Subtitles: writing SubRip (.srt) and WebVTT, and reading the words of those and of SBV."""
 
 import html
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from newaconf.formats.draft import milliseconds, one_line
@@ -14,6 +14,16 @@ _MIN_SECONDS, _MAX_SECONDS = 1.0, 7.0
 # SubRip has no escapes. An invisible joiner breaks up what a player would take for a tag, an entity or times.
 _SRT_MARKUP = re.compile(r"<(?=/?[A-Za-z])|\{(?=\\)|&(?=#?\w+;)|--(?=> ?\d+:)")
 _WORD_JOINER = "\u2060"
+
+_TIME = r"(?:\d+:){1,3}\d+(?:[.,]\d+)?"
+_CUE_TIMES = re.compile(rf"\s*{_TIME}(?:\s*-+\s*>\s*{_TIME}|,{_TIME}\s*$)")
+_VTT_ASIDE = re.compile(r"(?:WEBVTT|NOTE|STYLE|REGION)(?:\s|$)")
+_BREAK = re.compile(r"<br\s*/?>|\\[Nnh]")
+# A reading aid with its text, a tag, a time inside a cue, or a style override.
+_MARKUP = re.compile(r"<rt>[^<]*|</?[A-Za-z][^<>]*>|<\d[\d:.]*>|\{\\[^{}]*\}")
+_SPEAKER = re.compile(r"([^:]{1,40}): ")
+
+Line = tuple[int, str]
 
 
 def to_srt(segments: Sequence[Segment]) -> str:
@@ -34,6 +44,52 @@ def to_vtt(segments: Sequence[Segment]) -> str:
         voice = f"<v {html.escape(cue.speaker, quote=False)}>" if cue.speaker else ""
         blocks.append(f"{_times(cue, '.')}\n{voice}{html.escape(cue.text, quote=False)}\n\n")
     return "".join(blocks)
+
+
+def spoken_lines(lines: Iterable[Line]) -> list[Line]:
+    """The numbered lines of a transcript that are not blank. Of subtitles, a line of words for each cue."""
+    written = dict(lines)
+    if not any(map(_CUE_TIMES.match, written.values())):
+        return list(written.items())
+    is_vtt = next(iter(written.values())).startswith("WEBVTT")
+    cues = [
+        (cue[0], _without_markup(" ".join(written[number].strip() for number in cue)))
+        for cue in _lines_of_cues(written, is_vtt)
+        if cue
+    ]
+    # SubRip has no mark for speakers, so their names stand before every cue.
+    names = [found[1] for _, text in cues if (found := _SPEAKER.match(text))]
+    if len(names) == len(cues) and len(set(names)) > 1:
+        return [(number, text.partition(": ")[2]) for number, text in cues]
+    return cues
+
+
+def _lines_of_cues(written: dict[int, str], is_vtt: bool) -> list[list[int]]:
+    """The numbers of each cue's lines of text. Blank lines are not in `written`."""
+    cues: list[list[int]] = [[]]
+    is_aside = False
+    for number, line in written.items():
+        if _CUE_TIMES.match(line):
+            last = cues[-1]
+            # The line before may name the cue: in SubRip by a number, and in WebVTT by anything.
+            if last and (
+                last[-1] == number - 1 and number - 2 not in written
+                if is_vtt
+                else written[last[-1]].strip("\ufeff \t").isdecimal()
+            ):
+                last.pop()
+            cues.append([])
+            is_aside = False
+            continue
+        if is_vtt and number - 1 not in written:
+            is_aside = bool(_VTT_ASIDE.match(line))
+        if not is_aside:
+            cues[-1].append(number)
+    return cues
+
+
+def _without_markup(text: str) -> str:
+    return html.unescape(_MARKUP.sub("", _BREAK.sub(" ", text))).replace(_WORD_JOINER, "").strip()
 
 
 def _cues(segments: Sequence[Segment]) -> list[Segment]:

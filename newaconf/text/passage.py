@@ -3,11 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from pathlib import Path
 
 import regex
-
-from newaconf.files import numbered_lines
 
 # Not the full stop, which in Devanagari marks an abbreviation. A typed | is a danda.
 _ENDINGS = "।॥?!|"
@@ -26,12 +23,8 @@ class WrittenWord:
     ends_sentence: bool
 
 
-def read_words(path: Path) -> list[WrittenWord]:
-    """The words of a text file. A line with no letter or digit has none."""
-    return [word for number, line in numbered_lines(path) for word in split_words(line, number)]
-
-
 def split_words(line: str, number: int) -> list[WrittenWord]:
+    """A line with no letter or digit has none."""
     found = list(_WORD.finditer(line))
     if not found:
         return []
