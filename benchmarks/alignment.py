@@ -15,10 +15,10 @@ from pathlib import Path
 
 import numpy as np
 from joined import RATE, write_joined
+from numpy.lib.stride_tricks import sliding_window_view
 from slr43 import SHARED
 
 import newaconf
-from newaconf.audio.levels import FRAME_RATE, frame_levels
 from newaconf.audio.read import Clip, read_audio
 from newaconf.data.manifest import Utterance, read_manifest, read_rows, read_sentences
 from newaconf.decode.alignment.clips import align_words
@@ -39,6 +39,7 @@ FAULTS = {
 }
 MIN_SCORES = (0.02, 0.04, 0.06, 0.08, 0.1, 0.12, 0.14, 0.16, 0.18, 0.2)
 ROUNDS = 3  # Each spoils every third line, so that a faulty line has right ones on both sides.
+FRAME_RATE = 100
 SOUND_DB = 30  # A clip's sound is what comes within this of its peak.
 
 
@@ -70,10 +71,18 @@ class Recording:
         return "part" if text in spoken and not whole else "wrong"
 
 
+def frame_levels(samples: np.ndarray) -> np.ndarray:
+    """In dB from 200 to 5,000 Hz. Of a clean clip, they tell where its sound is without asking the VAD."""
+    hop = RATE // FRAME_RATE
+    windows = sliding_window_view(samples, 4 * hop)[::hop] * np.hanning(4 * hop + 1)[:-1]
+    powers = np.square(abs(np.fft.rfft(windows)[:, 8:200])).sum(1)
+    return sliding_window_view(np.pad(10 * np.log10(powers + 1e-12), (4, 3), "edge"), 5).mean(1)
+
+
 def find_sounds(utterances: Sequence[Utterance], segments: Sequence[Segment]) -> np.ndarray:
     sounds = []
     for utterance, segment in zip(utterances, segments, strict=True):
-        levels = frame_levels([read_audio(utterance.clip, RATE)])
+        levels = frame_levels(read_audio(utterance.clip, RATE))
         loud = np.flatnonzero(levels > levels.max() - SOUND_DB)
         sounds.append(segment.start + np.array([loud[0], loud[-1]]) / FRAME_RATE)
     return np.array(sounds)

@@ -147,10 +147,13 @@ class Recognizer:
             return failures[0]
         heard = [(job.window, job.result) for job in jobs if job.window]
         transcript = join(heard, audio.offset if isinstance(audio, Clip) else 0)
+        name = audio if isinstance(audio, str | PathLike | Clip) else f"clip {number + 1}"
+        if not heard:
+            logger.warning("%s: no speech was found", name)
         if transcript.cut_short:
             logger.warning(
                 "%s: cut short at Whisper's limit of tokens; unless the text repeats itself, split the clip",
-                audio if isinstance(audio, str | PathLike | Clip) else f"clip {number + 1}",
+                name,
             )
         if transcript.confidence is None and isinstance(self.model, CtcModel):
             return replace(transcript, confidence=0.0)

@@ -3,6 +3,7 @@
 import json
 import resource
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -38,9 +39,17 @@ def noise(samples, seed=0):
     return np.random.default_rng(seed).normal(0, 0.1, samples).astype(np.float32)
 
 
+@cache
+def _unbroken_speech():
+    samples, _ = soundfile.read(ROOT / "recipes/newari/demo/nepali/dev.opus", dtype="float32")
+    frames = samples[: len(samples) // 320 * 320].reshape(-1, 320)
+    return frames[frames.std(1) > 0.01].ravel()
+
+
 def bursts(samples, seed=0):
-    """Noise that comes and goes, so that it is not passed over as steady."""
-    return noise(samples, seed) * np.where(np.arange(samples) % 6400 < 3200, np.float32(1), np.float32(0.1))
+    """The demo's synthetic speech less its pauses, so that the VAD passes all of it."""
+    speech = _unbroken_speech().take(7919 * seed + np.arange(samples), mode="wrap")
+    return speech + noise(samples, seed) / 30
 
 
 def tone_corpus(folder, count, seed=0, name="train"):

@@ -8,12 +8,15 @@ import pytest
 import soundfile
 
 import newaconf
-from newaconf.audio.read import Clip
+from benchmarks.joined import at_level, hum, insects, tone, write_joined
+from newaconf.audio.read import Clip, read_audio
+from newaconf.data.manifest import read_manifest
 from newaconf.lm.arpa_writer import write_arpa
 from newaconf.lm.estimate import estimate
+from newaconf.recognizer import Recognizer
 from newaconf.scoring.rates import score
 from newaconf.text.normalise import normalise
-from tests.helpers import RATE, noise, read_jsonl
+from tests.helpers import RATE, noise, read_jsonl, tiny_model
 
 CLIPS = 40
 
@@ -71,7 +74,8 @@ def test_words_lie_in_their_clips_and_the_unsure_are_wrong(hybrid, recording, re
         assert outside.min() < 0.35
         by_clip[outside.argmin()].append(word)
     texts = [" ".join(word.text for word in words) for words in by_clip]
-    assert score(references, texts).cer < score([" ".join(references)], [heard.text]).cer + 1
+    # Joined with no spaces, so that both rates are of the same letters.
+    assert score(references, texts).cer < score(["".join(references)], ["".join(texts)]).cer + 0.5
 
     right, wrong = [], []
     for words, chunks in zip(by_clip, jiwer.process_words(references, texts).alignments, strict=True):
@@ -94,9 +98,9 @@ def test_times_count_from_the_start_of_the_file(hybrid, recording):
 @pytest.mark.parametrize("seconds", [3, 30, 100])
 def test_silence_and_steady_noise_give_no_text(hybrid, seconds):
     white = noise(seconds * RATE)
-    hum = 0.1 * np.sin(2 * np.pi * 50 * np.arange(len(white)) / RATE) + white / 100
+    mains = 0.1 * np.sin(2 * np.pi * 50 * np.arange(len(white)) / RATE) + white / 100
     rumble = np.convolve(white, np.full(20, 0.05), "same")
-    heard = hybrid.transcribe([0 * white, white, white / 300, hum, rumble], RATE)
+    heard = hybrid.transcribe([0 * white, white, white / 300, mains, rumble], RATE)
     assert {(each.text, each.error, each.segments) for each in heard} == {("", None, ())}
 
 
@@ -106,3 +110,87 @@ def test_no_word_is_heard_in_the_silence_after_speech(hybrid, slr43_test_audio, 
     speech = slr43_test_audio[0]
     heard = hybrid.transcribe(np.pad(speech, (0, seconds * RATE)), RATE, head=head)
     assert 0 < heard.words[-1].end < len(speech) / RATE + 0.35
+
+
+@pytest.fixture(scope="module")
+def small(shared):
+    return newaconf.load(shared / "checkpoints/nemo3")
+
+
+def uncut(asr, clips):
+    """Greedy transcripts by way of `log_probs`, which has no VAD."""
+    best = (asr.log_probs(clip, RATE).argmax(1).unique_consecutive().tolist() for clip in clips)
+    texts = (asr.model.tokenizer.decode([each for each in path if each != asr.model.blank]) for path in best)
+    return " ".join(texts).split()
+
+
+ANSWERED = {"pauses": (0.3, 0.3), "snr": 70}
+HARD = {
+    "tone": lambda: {"background": at_level(tone(4000), 0), "snr": 60},
+    "insects": lambda: {"background": at_level(insects(3500, 6000), 0), "snr": 60},
+    "hum": lambda: {"background": at_level(hum(50), 6), "snr": 60},
+    "quiet answers": lambda: {"gains": (0, -35), **ANSWERED},
+    "no pauses": lambda: {"pauses": (0, 0)},
+}
+
+
+def excess_cer(asr, path, truth):
+    clips = [Clip(path, each.start, each.end - each.start) for each in truth]
+    said = " ".join(each.text for each in truth)
+    return score([said], [asr.transcribe(path).text]).cer - score([said], [" ".join(uncut(asr, clips))]).cer
+
+
+@pytest.mark.parametrize("condition", HARD)
+def test_a_hard_recording_is_within_three_points_of_its_clips(shared, small, tmp_path, condition):
+    utterances = read_manifest(shared / "data/slr43/test.jsonl")[::6]
+    truth = write_joined(tmp_path / "a.wav", utterances, **HARD[condition]())
+    assert excess_cer(small, tmp_path / "a.wav", truth) < 3
+
+
+def test_a_quiet_answer_is_heard_in_a_short_clip_too(shared, small, tmp_path):
+    utterances = read_manifest(shared / "data/slr43/test.jsonl")[:5]
+    truth = write_joined(tmp_path / "a.wav", utterances, gains=(0, -30), **ANSWERED)
+    assert truth[-1].end < 29
+    assert excess_cer(small, tmp_path / "a.wav", truth) < 3
+
+
+def test_noise_and_music_give_next_to_no_words_and_say_so(cli, shared):
+    done = cli("transcribe", shared / "checkpoints/nemo3", *(shared / "data/not-speech").glob("*.opus"))
+    assert (done.status, len(done.out.splitlines())) == (0, 10)
+    assert len(done.out.split()) <= 5
+    assert "rain.opus: no speech was found" in " ".join(done.err.split())
+
+
+@pytest.mark.parametrize("gain", [1, 0.01])
+@pytest.mark.parametrize("pause", [0, 1, 20])
+def test_one_word_is_heard_however_quiet_or_alone(slr43_test_audio, gain, pause):
+    asr = Recognizer(tiny_model(), "cpu")  # It writes something for whatever reaches it.
+    for clip in slr43_test_audio[:100:25]:
+        word = np.pad(clip[: RATE // 2], pause * RATE)
+        (segment,) = asr.transcribe(gain * (word + noise(len(word)) / 100), RATE).segments
+        assert segment.start < pause + 0.25 < segment.end
+
+
+def test_ordinary_utterances_are_heard_whole(shared, small):
+    paths = [
+        *sorted((shared / "data/slr54").rglob("*.flac")),
+        *sorted((shared / "data/librispeech/test-other").rglob("*-*.*")),
+    ]
+    clips = [read_audio(Clip(path), RATE) for path in paths if path.suffix != ".txt"]
+    assert len(clips) == 120
+    for clip, heard in zip(clips, small.transcribe(clips, RATE), strict=True):
+        if len(clip) <= 30 * RATE:
+            (segment,) = heard.segments
+            assert (segment.start, segment.end) == (0, round(len(clip) / RATE, 3))
+
+
+def test_every_sentence_of_a_field_recording_lies_in_the_segments(cli, shared, tmp_path):
+    rows = read_manifest(shared / "data/limbu/other.jsonl")
+    assert cli("segment", rows[0].clip.path, "-o", tmp_path / "a.jsonl").status == 0
+    samples = read_audio(Clip(rows[0].clip.path), RATE)
+    lost = samples.copy()
+    for row in read_jsonl(tmp_path / "a.jsonl"):
+        lost[round(row["offset"] * RATE) :][: round(row["duration"] * RATE)] = 0
+    for each in rows:
+        span = slice(round(each.clip.offset * RATE), round((each.clip.offset + each.duration) * RATE))
+        assert np.square(lost[span]).sum() < 0.02 * np.square(samples[span]).sum()

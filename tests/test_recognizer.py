@@ -9,6 +9,7 @@ from newaconf.audio.read import AudioError
 from newaconf.decode import pools
 from newaconf.decode.transcript import Transcript
 from newaconf.errors import UserError
+from newaconf.model.config import TransducerConfig
 from tests.helpers import RATE, bursts, noise, read_jsonl, tiny_model
 
 
@@ -67,3 +68,34 @@ def test_ten_milliseconds_in_a_file_do_not_fail(asr, tmp_path, rate):
     (heard,) = asr.transcribe([tmp_path / "click.wav"])
     assert heard.error is None
     assert len(heard.text) <= 1  # It makes one frame at most.
+
+
+@pytest.mark.parametrize("head", ["ctc", "rnnt"])
+def test_a_model_in_training_is_run_as_in_inference_and_left_as_it_was(head):
+    asr, clip = recognizer.Recognizer(tiny_model(transducer=TransducerConfig()), "cpu"), bursts(2 * RATE)
+
+    def results():
+        searches = None, asr.beam_search(head=head, beam=2)
+        heard = [asr.transcribe(clip, RATE, head=head, search=search) for search in searches]
+        return [(each.text, each.confidence) for each in heard], asr.log_probs(clip, RATE).tolist()
+
+    expected, weights = results(), asr.model.fingerprint()
+    asr.model.set_dropout(0.5)
+    asr.model.train().parts.layers[0].eval()
+    modes = [module.training for module in asr.model.modules()]
+    assert results() == expected
+    assert asr.model.fingerprint() == weights
+    assert [module.training for module in asr.model.modules()] == modes
+
+
+@pytest.mark.parametrize("kind", [np.asarray, torch.from_numpy])
+@pytest.mark.parametrize("count", [3, 4, 100])
+def test_rows_that_may_be_clips_or_channels_are_refused_with_both_cures(asr, kind, count):
+    clip = bursts(RATE // 4)
+    rows, expected = kind(np.stack([clip] * count)), asr.transcribe(clip, RATE)
+    for call in (asr.transcribe, asr.log_probs):
+        with pytest.raises(UserError, match=rf"{count} clips or {count} channels.*list\(array\).*array\.T"):
+            call(rows, RATE)
+    assert expected.text
+    assert asr.transcribe(list(rows), RATE) == [expected] * count
+    assert asr.transcribe([rows[:4].T, rows[:2].T, rows[:2], rows[:1]], RATE) == [expected] * 4

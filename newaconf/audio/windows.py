@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 import soxr
 
-from newaconf.audio import levels
-from newaconf.audio.pauses import Span, speech_spans
+from newaconf.audio.pauses import phrase_cuts
 from newaconf.audio.read import Clip, Samples, stream_audio
+from newaconf.audio.vad import SAMPLE_RATE, Activity, detect_speech
+from newaconf.progress import track
 
 _BLOCK_SAMPLES = 1 << 18
 
@@ -25,21 +26,20 @@ class Window(NamedTuple):
     end: float
 
 
-def plan_windows(
-    source: Clip | Samples, sample_rate: int, max_seconds: float, context: float
-) -> list[Window]:
-    """The speech in a clip, or in samples [time]. Windows that meet hear `context` seconds of each other."""
-    spans = speech_spans(_blocks(source, sample_rate, levels.SAMPLE_RATE), max_seconds)
-    times = [(start / levels.FRAME_RATE, stop / levels.FRAME_RATE) for start, stop in spans]
-    ending_at, starting_at = {last: first for first, last in times}, dict(times)
+def find_speech(source: Clip | Samples, sample_rate: int) -> Activity:
+    """In a clip, or in samples [time]."""
+    blocks = _blocks(source, sample_rate, SAMPLE_RATE)
+    return detect_speech(track(blocks, "Finding speech") if isinstance(source, Clip) else blocks)
+
+
+def plan_windows(activity: Activity, max_seconds: float, context: float) -> list[Window]:
+    """A window for each phrase. The parts of one that is too long hear `context` seconds of each other."""
     return [
-        Window(
-            max(first - context, ending_at.get(first, first)),
-            first,
-            last,
-            min(last + context, starting_at.get(last, last)),
+        Window(max(first - context, earlier), first, last, min(last + context, later))
+        for cuts in phrase_cuts(activity, max_seconds)
+        for earlier, first, last, later in zip(
+            [cuts[0], *cuts], cuts, cuts[1:], [*cuts[2:], cuts[-1]], strict=False
         )
-        for first, last in times
     ]
 
 
@@ -48,7 +48,7 @@ def read_windows(source: Clip | Samples, sample_rate: int, windows: Iterable[Win
     return excerpts(_blocks(source, sample_rate, sample_rate), spans)
 
 
-def excerpts(blocks: Iterable[Samples], spans: Iterable[Span]) -> Iterator[Samples]:
+def excerpts(blocks: Iterable[Samples], spans: Iterable[tuple[int, int]]) -> Iterator[Samples]:
     """The samples of each span, in one pass over `blocks`. Spans are in order of their starts."""
     remaining, held, first = iter(blocks), np.zeros(0, np.float32), 0
     for start, stop in spans:

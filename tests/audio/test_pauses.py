@@ -5,8 +5,10 @@ import numpy as np
 import pytest
 import soundfile
 
-from newaconf.audio.pauses import cut_at_pauses
+from benchmarks.joined import at_level, insects, tone
+from newaconf.audio.pauses import cut_at_pauses, phrase_cuts
 from newaconf.audio.read import Clip, read_audio
+from newaconf.audio.vad import FRAME_SECONDS, Activity
 from tests.helpers import RATE, noise, read_jsonl
 
 
@@ -53,14 +55,19 @@ CONDITIONS = {
     "quiet": lambda x: (x + noise(len(x)) / 50) / 100,
     "hum and DC": lambda x: x + hum(len(x)) + 0.3 + noise(len(x)) / 100,
     "rumble": lambda x: x + rumble(len(x)),
+    "tone": lambda x: x + np.resize(at_level(tone(1000), 20), len(x)),
+    "insects": lambda x: x + np.resize(at_level(insects(3500, 6000), 10), len(x)),
     "drift": lambda x: x + noise(len(x)) * np.geomspace(0.002, 0.1, len(x)),
     "step": lambda x: x + noise(len(x)) * np.where(np.arange(len(x)) < len(x) // 2, 0.003, 0.06),
 }
 
 
-def assert_one_segment_each(segments, truth):
-    assert len(segments) == len(truth)
-    margins = (truth - segments) * [1, -1]
+def assert_found_whole(segments, truth):
+    """A sentence may be cut where its speaker draws breath, if nothing is left out there."""
+    edges = np.ravel(segments).round(3)
+    spans = edges[(edges[:, None] == edges).sum(1) == 1].reshape(-1, 2)
+    assert len(spans) == len(truth)
+    margins = (truth - spans) * [1, -1]
     assert margins.min() > 0
     assert margins.max() < 0.45
 
@@ -68,7 +75,7 @@ def assert_one_segment_each(segments, truth):
 @pytest.mark.parametrize("condition", CONDITIONS)
 def test_each_sentence_is_found_whole(cut, sentences, condition):
     audio, truth = join(sentences, 1.5)
-    assert_one_segment_each(cut(CONDITIONS[condition](audio)), truth)
+    assert_found_whole(cut(CONDITIONS[condition](audio)), truth)
 
 
 @pytest.mark.parametrize(
@@ -80,13 +87,22 @@ def test_noise_alone_gives_nothing(cut, condition, seconds):
 
 def test_a_soft_speaker_beside_a_loud_one(cut, sentences):
     audio, truth = join([clip * (4, 0.15)[index % 2] for index, clip in enumerate(sentences)], 1.5)
-    assert_one_segment_each(cut(audio + noise(len(audio)) / 200), truth)
+    assert_found_whole(cut(audio + noise(len(audio)) / 200), truth)
+
+
+@pytest.mark.parametrize("pause", [0, 0.1, 0.3])
+def test_a_soft_speaker_never_shares_a_segment_with_a_loud_one(cut, sentences, pause):
+    audio, truth = join([clip * (3, 0.1)[index % 2] for index, clip in enumerate(sentences)], pause)
+    segments = np.array(cut(audio + noise(len(audio)) / 2000))
+    shared = np.minimum(segments[:, None, 1], truth[:, 1]) - np.maximum(segments[:, None, 0], truth[:, 0])
+    assert ((shared > 0.4).sum(1) == 1).all()
+    assert (shared.clip(0).sum(0) > np.diff(truth)[:, 0] - 0.4).all()
 
 
 def test_digital_silence_does_not_make_speech_of_the_noise_beside_it(cut, sentences):
     padded = [np.pad(clip, RATE) for clip in sentences]
     audio, truth = join([clip + noise(len(clip)) / 20 for clip in padded], 1)
-    assert_one_segment_each(cut(audio), truth + np.array([1, -1]))
+    assert_found_whole(cut(audio), truth + np.array([1, -1]))
     assert cut(join([noise(RATE)] * 5, 1)[0]) == []
 
 
@@ -130,3 +146,18 @@ def test_the_samples_are_never_all_in_memory(tmp_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < audio.nbytes
+
+
+def test_segments_are_in_order_within_the_limit_and_hold_all_sure_speech_whatever_the_vad_says():
+    for seed in range(300):
+        random = np.random.default_rng(seed)
+        lengths = random.integers(1, random.choice([4, 40, 200]), random.integers(1, 30))
+        speech = np.repeat(random.choice([0, 0.3, 0.6, 1], len(lengths)), lengths)
+        level = np.repeat(random.uniform(-40, 10, len(lengths)), lengths)
+        seconds, limit = FRAME_SECONDS * (len(speech) - random.uniform(0, 0.9)), random.uniform(1, 15)
+        phrases = phrase_cuts(Activity(speech, level, seconds), limit)
+        spans = np.array([span for cuts in phrases for span in pairwise(cuts)]).reshape(-1, 2)
+        assert (np.diff([0, *spans.ravel(), seconds]) >= 0).all()
+        assert ((np.diff(spans) > 0) & (np.diff(spans) <= limit + 1e-6)).all()
+        sure = FRAME_SECONDS * np.flatnonzero(np.convolve(speech == 1, np.ones(3), "valid") == 3)[:, None]
+        assert ((spans[:, 0] <= sure + 1e-6) & (sure < spans[:, 1])).any(1).all()

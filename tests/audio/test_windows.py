@@ -2,7 +2,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from newaconf.audio.windows import excerpts, plan_windows
+from newaconf.audio.windows import excerpts, find_speech, plan_windows
 from tests.helpers import RATE, bursts, noise
 
 
@@ -19,7 +19,8 @@ def test_excerpts_are_slices_however_the_blocks_fall():
 
 def test_windows_overlap_only_where_there_is_no_pause():
     quiet = noise(3 * RATE) / 10
-    windows = plan_windows(np.concatenate([quiet, bursts(4 * RATE), quiet, bursts(40 * RATE)]), RATE, 15, 1.5)
+    samples = np.concatenate([quiet, bursts(4 * RATE), quiet, bursts(40 * RATE)])
+    windows = plan_windows(find_speech(samples, RATE), 15, 1.5)
     alone, *running = windows
     assert (alone.start, alone.end) == (alone.first, alone.last)
     assert 2.5 < alone.start < 3

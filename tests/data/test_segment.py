@@ -4,15 +4,15 @@ import soundfile
 
 from newaconf.audio.read import read_audio
 from newaconf.data.manifest import read_manifest
-from tests.helpers import RATE, noise, read_jsonl, write_jsonl
+from tests.helpers import RATE, bursts, noise, read_jsonl, write_jsonl
 
 
 @pytest.fixture
 def recording(tmp_path):
-    """Twenty seconds, with something like syllables from 2 to 5 s and from 12 to 16 s."""
+    """Twenty seconds, with speech from 2 to 5 s and from 12 to 16 s."""
     time = np.arange(20 * RATE) / RATE
     speaking = ((time > 2) & (time < 5)) | ((time > 12) & (time < 16))
-    audio = noise(len(time)) * (0.01 + speaking * np.sin(4 * np.pi * time) ** 2)
+    audio = noise(len(time)) / 100 + speaking * bursts(len(time))
     (tmp_path / "raw").mkdir()
     soundfile.write(tmp_path / "raw/खँ 1.flac", audio, RATE)
     return tmp_path / "raw/खँ 1.flac"
@@ -29,8 +29,8 @@ def test_rows_find_their_samples_and_a_bad_file_costs_the_others_nothing(cli, tm
     assert read_jsonl(out) == [
         {
             "audio_filepath": "../raw/खँ 1.flac",
-            "offset": pytest.approx(start - 0.25, abs=0.05),
-            "duration": pytest.approx(seconds + 0.5, abs=0.1),
+            "offset": pytest.approx(start - 0.15, abs=0.1),
+            "duration": pytest.approx(seconds + 0.35, abs=0.1),
         }
         for start, seconds in ((2, 3), (12, 4))
     ]
@@ -49,8 +49,8 @@ def test_a_row_is_cut_within_its_own_span_and_loses_its_text(cli, tmp_path, reco
     assert read_jsonl(tmp_path / "out.jsonl") == [
         {
             "audio_filepath": "raw/खँ 1.flac",
-            "offset": pytest.approx(11.75, abs=0.05),
-            "duration": pytest.approx(4.5, abs=0.1),
+            "offset": pytest.approx(11.85, abs=0.1),
+            "duration": pytest.approx(4.35, abs=0.1),
             "speaker": "A",
         }
     ]

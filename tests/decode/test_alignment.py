@@ -40,8 +40,8 @@ def hear(sentences, pause=20):
         sound = "".join({" ": " ", ",": "   "}.get(letter, f"-{letter}") for letter in sentence)
         spans.append((len(frames) * FRAME, (len(frames) + len(sound)) * FRAME))
         frames += sound + " " * pause
-    heights = np.repeat([0 if each == " " else 30 for each in frames], 4).astype(np.float32)
-    return Hearing(ALPHABET, costs_of(frames), FRAME * np.arange(len(frames)), Pauses(heights)), spans
+    pauses = Pauses(np.array([each != " " for each in frames]), FRAME, len(frames) * FRAME)
+    return Hearing(ALPHABET, costs_of(frames), FRAME * np.arange(len(frames)), pauses), spans
 
 
 def made_up(count, seed=0, words=6):

@@ -164,6 +164,65 @@ def test_nothing_is_kept_of_another_recordings_transcript(align, tape, separator
     assert "No clip was kept" in done.err
 
 
+@pytest.mark.parametrize("name", ["tape.srt", "tape.vtt"])
+def test_subtitles_give_what_their_plain_text_does(cli, shared, tape, tmp_path, name):
+    case, found = shared / "cases/align-subtitles", []
+    for text in ("plain.txt", name):
+        output = tmp_path / f"{text}.jsonl"
+        assert cli("align", tape.model, case / "tape.opus", case / text, "-o", output).status == 0
+        found.append(read_jsonl(output))
+        lines = (case / text).read_text("utf-8").splitlines()
+        assert [lines[row.pop("line") - 1] for row in found[-1]] == texts(found[-1])
+    assert found[0] == found[1]
+    assert [row["offset"] for row in found[1]] == pytest.approx([0.44, 3.17, 6.86], abs=0.1)
+
+
+SUBTITLES = {
+    "srt": """1
+00:00:00,500 --> 00:00:02,706 X1:40 X2:600
+<i>{0}
+{1}</i>
+2
+00:00:03,206-->00:00:06,433
+
+3
+00:00:06,933 --> 00:00:10,126
+{{\\an8}}<font color="red">{2}</font>
+""",
+    "srt with speakers": "1\n0:0:0,5 --> 0:0:2,7\nराम: {0} {1}\n\n2\n0:0:3,2 --> 0:0:6,4\nSita Rai: {2}",
+    "vtt": """WEBVTT - a story
+Language: ne
+
+STYLE
+::cue {{ color: red }}
+
+the opening
+00:00.500 --> 00:02.706 align:start
+<v Ram>{0}<00:01.000><c> {1}</c>
+
+NOTE checked
+twice
+
+00:03.206 --> 00:06.433
+{2}&nbsp;
+""",
+    "sbv": "0:00:00.500,0:00:02.706\n{0}\n{1}\n\n0:00:03.206,0:00:06.433\n{2}\n",
+}
+
+
+@pytest.mark.parametrize("form", SUBTITLES)
+def test_only_the_words_of_cues_are_aligned(align, tape, form):
+    done = align([SUBTITLES[form].format(*tape.lines[0].split(" ", 1), tape.lines[1])])
+    assert (done.status, texts(done.kept)) == (0, tape.lines[:2])
+
+
+@pytest.mark.parametrize(("name", "cure"), [("a.eaf", "newaconf prepare"), ("a.ass", "plain text")])
+def test_other_timed_formats_are_refused_with_the_cure(cli, tape, tmp_path, name, cure):
+    (tmp_path / name).write_text(tape.lines[0], encoding="utf-8")
+    done = cli("align", tape.model, tape.audio, tmp_path / name, "-o", tmp_path / "out/a.jsonl")
+    assert_refused(done, cure, tmp_path)
+
+
 def test_text_stays_as_it_was_written_in_a_file_from_windows(align, tape):
     lines = [f"“{line.replace(' ', ',  ', 1)} ।”" for line in tape.lines]
     lines[0] = lines[0].replace("सहर", "स\u200dहर").replace("लिमा", "ल\u093cिमा").replace("पेरु", "पे\u0931ु")

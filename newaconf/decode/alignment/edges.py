@@ -1,7 +1,7 @@
 """Where to cut between words. Times are in seconds.
 
 A CTC head marks a piece up to a few tenths of a second from its sound, so its frames only say which
-pause lies between two words. The edges come from the loudness.
+pause lies between two words. The edges come from the VAD.
 """
 
 from collections.abc import Sequence
@@ -11,8 +11,7 @@ from itertools import pairwise, takewhile
 import numpy as np
 from numpy.typing import NDArray
 
-from newaconf.audio.levels import FRAME_RATE, Decibels
-from newaconf.audio.pauses import audible_bar
+from newaconf.audio.pauses import runs
 
 Seconds = NDArray[np.float64]
 
@@ -50,14 +49,13 @@ class Gap:
 
 
 class Pauses:
-    """The silences of a recording, from the `heights` of its frames above the noise."""
+    """The silences of a recording, from which of its frames are `speech`."""
 
-    def __init__(self, heights: Decibels) -> None:
-        self._length = len(heights) / FRAME_RATE
+    def __init__(self, speech: NDArray[np.bool_], frame_seconds: float, seconds: float) -> None:
+        self._length = seconds
         # Silence is taken to lie outside the recording, so that its first and last words have pauses too.
-        silent = np.pad(heights <= audible_bar(heights), FRAME_RATE, constant_values=True)
-        changes = np.flatnonzero(np.diff(silent, prepend=False, append=False))
-        spans = (changes.reshape(-1, 2) - FRAME_RATE) / FRAME_RATE
+        outside = round(1 / frame_seconds)
+        spans = (runs(~np.pad(speech, outside)) - outside) * frame_seconds
         self._pauses, self._centres = [Pause(*span) for span in spans.tolist()], spans.mean(1)
         self._clear_starts, self._clear_stops = spans[spans[:, 1] - spans[:, 0] >= _CLEAR_PAUSE].T
 

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from newaconf.audio.levels import SAMPLE_RATE, above_noise, frame_levels
-from newaconf.audio.read import AudioError, Clip, stream_audio
-from newaconf.audio.windows import plan_windows, read_windows
+from newaconf.audio.pauses import speaking
+from newaconf.audio.read import AudioError, Clip
+from newaconf.audio.vad import FRAME_SECONDS
+from newaconf.audio.windows import find_speech, plan_windows, read_windows
 from newaconf.decode.alignment.costs import Alphabet, Costs
 from newaconf.decode.alignment.edges import Pauses, Seconds
 from newaconf.decode.pools import Job, Work
@@ -31,10 +32,11 @@ class Hearing:
 def listen(model: CtcModel, recording: Clip) -> Hearing:
     """A recording that cannot be read, or that holds no speech, raises `AudioError`."""
     alphabet, rate = Alphabet(model.tokenizer), model.sample_rate
-    windows = plan_windows(recording, rate, _WINDOW_SECONDS, _CONTEXT_SECONDS)
+    activity = find_speech(recording, rate)
+    windows = plan_windows(activity, _WINDOW_SECONDS, _CONTEXT_SECONDS)
     if not windows:
         raise AudioError(f"{recording}: no speech was found")
-    pauses = Pauses(above_noise(frame_levels(stream_audio(recording, SAMPLE_RATE))))
+    pauses = Pauses(speaking(activity), FRAME_SECONDS, activity.seconds)
 
     def to_costs(encoded: Encoded) -> list[Costs]:
         clips = zip(model.log_probs(encoded.frames).cpu().numpy(), encoded.lengths.tolist(), strict=True)
