@@ -21,7 +21,7 @@ from newaconf.model.folder import load_model, save_model
 from newaconf.model.padding import pad
 from newaconf.model.whisper import Whisper
 from newaconf.recognizer import Recognizer
-from tests.helpers import RATE, ROOT, file_size_limit, noise, read_jsonl, snapshot, write_jsonl
+from tests.helpers import RATE, ROOT, bursts, file_size_limit, noise, read_jsonl, snapshot, write_jsonl
 from tests.hubs import local_hub
 from tests.whispers import PROMPT, tiny_whisper
 
@@ -32,7 +32,6 @@ CLIPS = [
     (0.3 * np.sin(2 * np.pi * hertz * np.arange(samples) / RATE)).astype(np.float32)
     for hertz, samples in ((300, 9000), (900, 16000), (2000, 12000), (5000, 14000))
 ]
-CLIPS[1][:4000] /= 4  # A whole second of one level would be passed over as a hum.
 
 
 def batch(model, texts):
@@ -165,7 +164,7 @@ def test_an_output_cut_short_is_kept_and_reported(cli, trained, manifest, tmp_pa
 
 
 def test_a_long_recording_is_cut_to_the_window_and_a_loud_clip_fails_alone(trained):
-    spaced = np.concatenate([np.pad(clip, RATE) for clip in CLIPS])
+    spaced = np.concatenate([np.pad(bursts(len(clip)), RATE) for clip in CLIPS])
     long, loud, good = newaconf.load(trained).transcribe(
         [spaced + noise(len(spaced)) / 1e3, 1e30 * CLIPS[1], CLIPS[1]], RATE
     )

@@ -9,7 +9,7 @@ import soundfile
 from newaconf.experiments import paper
 from newaconf.experiments.comparison import write_comparison
 from newaconf.model.folder import load_model, save_model
-from tests.helpers import RATE, noise, read_jsonl, snapshot, tiny_model, tone_corpus, write_jsonl
+from tests.helpers import RATE, bursts, noise, read_jsonl, snapshot, tiny_model, tone_corpus, write_jsonl
 from tests.recipes.running import final_cer, run
 from tests.w2v_berts import tiny_w2v_bert
 from tests.whispers import tiny_whisper
@@ -44,12 +44,10 @@ def finished(tmp_path_factory):
     folder = tmp_path_factory.mktemp("experiments")
     for seed, (split, count) in enumerate({"train": 40, "dev": 6, "test": 6}.items()):
         spaced(tone_corpus(folder / "corpus", count, seed, split))
-    clips = read_jsonl(tone_corpus(folder / "unused", 6, seed=9))
-    parts = [
-        each
-        for row in clips
-        for each in (soundfile.read(folder / "unused" / row["audio_filepath"])[0], 0.05 * noise(2 * RATE))
-    ]
+    clips = read_jsonl(tone_corpus(folder / "unused", 18, seed=9))
+    tones = [soundfile.read(folder / "unused" / row["audio_filepath"])[0] for row in clips]
+    # The VAD passes no tones, unless someone speaks under them.
+    parts = [each for clip in tones for each in (clip + bursts(len(clip)) / 10, 0.05 * noise(2 * RATE))]
     (folder / "raw").mkdir()
     soundfile.write(folder / "raw/radio.wav", np.concatenate(parts), RATE)
     shutil.copy(folder / "corpus/test0.wav", folder / "raw/leaked.wav")

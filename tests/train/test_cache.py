@@ -184,7 +184,9 @@ def test_the_model_scores_on_audio_what_training_saw_in_the_cache(trained, data)
     assert score([row["text"] for row in rows], [each.text for each in heard]).cer == best
 
 
-def test_the_model_serves_every_command(trained, data, cli, tmp_path):
+def test_the_model_serves_every_command(trained, data, cli, tmp_path, monkeypatch):
+    # Tones are not speech, so a VAD that passes whatever is loud stands in for Silero.
+    monkeypatch.setattr("newaconf.audio.vad.silero", lambda: lambda powers: powers.mean(1).sum(1) > 30)
     dev, rows = data / "dev.jsonl", read_jsonl(data / "dev.jsonl")
     clips = [soundfile.read(data / row["audio_filepath"], dtype="float32")[0] for row in rows]
     parts = [each for clip in clips for each in (clip, 0.05 * noise(4 * RATE))]
