@@ -71,6 +71,8 @@ class Recognizer:
         self, clips: Sequence[Any], sample_rate: int | None = None, **options: Any
     ) -> Iterator[Transcript]:
         """What `transcribe` gives for a list, without waiting for the last clip."""
+        is_one = isinstance(clips, str | PathLike | Clip) or is_pair(clips)
+        require(not is_one, "transcribe_each takes a list of clips. For one clip, use transcribe.")
         for result in self._transcribe(clips, sample_rate, **options):
             _warn_if_failed(result)
             yield Transcript("", str(result)) if isinstance(result, AudioError) else result
@@ -84,6 +86,7 @@ class Recognizer:
         lm_weight: float | None = None,
         word_bonus: float | None = None,
         unseen_cost: float | None = None,
+        blank_penalty: float | None = None,
     ) -> BeamSearch:
         """A search for `transcribe`, fused with an ARPA file or a KenLM binary if `lm` is given.
 
@@ -91,7 +94,12 @@ class Recognizer:
         """
         model = self.model.as_a(CtcModel, "A beam search, with or without a language model,")
         self._check_head(head)
-        weights = {"lm_weight": lm_weight, "word_bonus": word_bonus, "unseen_cost": unseen_cost}
+        weights = {
+            "lm_weight": lm_weight,
+            "word_bonus": word_bonus,
+            "unseen_cost": unseen_cost,
+            "blank_penalty": blank_penalty,
+        }
         return open_search(model, None if lm is None else Path(lm), head, beam=beam, **weights)
 
     def log_probs(self, audio: Audio, sample_rate: int | None = None) -> Tensor:

@@ -36,6 +36,7 @@ ON_THE_FLOORS = (
     "tests/audio/test_augment.py",
     "tests/audio/test_read.py",
     "tests/audio/test_unfinished.py",
+    "tests/audio/test_vad.py",
     "tests/cli/test_analyze.py",
     "tests/cli/test_transcribe.py",
     "tests/data/test_corpora.py",
@@ -128,7 +129,7 @@ def test_what_is_imported_is_declared_and_what_is_declared_is_imported():
     }
     declared = set(requirements())
     assert imported - declared == {"kenlm", "wandb"}  # Optional: each names its cure.
-    assert declared <= imported
+    assert declared - imported == {"silero-vad"}  # Only its weights are read.
 
 
 def test_installing_on_kaggle_replaces_none_of_its_stack():

@@ -23,6 +23,9 @@ WordBonus = Annotated[float | None, Option(help="The default is as tuned, or 0.5
 UnseenCost = Annotated[
     float | None, Option(min=0, help="How much an unseen word pays for its spelling: as tuned, or 1.")
 ]
+BlankPenalty = Annotated[
+    float | None, Option(min=0, help="More leaves out less of the speech. With --lm: as tuned, or 1.")
+]
 
 
 def tune(

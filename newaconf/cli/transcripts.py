@@ -18,7 +18,7 @@ from newaconf.cli.options import (
     Model,
     Overwrite,
 )
-from newaconf.cli.search import Beam, Lm, LmWeight, UnseenCost, WordBonus
+from newaconf.cli.search import Beam, BlankPenalty, Lm, LmWeight, UnseenCost, WordBonus
 from newaconf.errors import UserError
 from newaconf.files import to_json
 
@@ -58,6 +58,7 @@ def transcribe(
     lm_weight: LmWeight = None,
     word_bonus: WordBonus = None,
     unseen_cost: UnseenCost = None,
+    blank_penalty: BlankPenalty = None,
     n_best: Annotated[int, Option(min=0, help="Add this many scored hypotheses to each JSON row.")] = 0,
     language: Language = None,
     batch_size: BatchSize = 32,
@@ -79,10 +80,16 @@ def transcribe(
     @cache  # With nothing to do, no model is loaded.
     def decoder() -> "tuple[Recognizer, BeamSearch | None]":
         recognizer = load(model, language=language, device=device)
-        if all(option is None for option in (lm, beam, lm_weight, word_bonus, unseen_cost)):
+        if all(option is None for option in (lm, beam, lm_weight, word_bonus, unseen_cost, blank_penalty)):
             return recognizer, None
         search = recognizer.beam_search(
-            lm, head=head, beam=beam, lm_weight=lm_weight, word_bonus=word_bonus, unseen_cost=unseen_cost
+            lm,
+            head=head,
+            beam=beam,
+            lm_weight=lm_weight,
+            word_bonus=word_bonus,
+            unseen_cost=unseen_cost,
+            blank_penalty=blank_penalty,
         )
         logger.info("Searching with the %s head: %s.", search.head, search.settings)
         return recognizer, search

@@ -40,7 +40,8 @@ def _by_key(by_distance: Tensor) -> Tensor:
     """
     frames = by_distance.shape[-2]
     if torch.compiler.is_exporting():  # ONNX has no strides.
-        flat = by_distance.flatten(-2).narrow(-1, frames - 1, frames * (2 * frames - 1))
+        # Torch 2.10 cannot export the same slice from `narrow`.
+        _, flat, _ = by_distance.flatten(-2).split([frames - 1, frames * (2 * frames - 1), 1], -1)
         return flat.unflatten(-1, (frames, -1))[..., :frames]
     # One view, where a chain of them would fill and copy a whole gradient at each link.
     return by_distance.as_strided(

@@ -114,13 +114,13 @@ class Attention(nn.Module):
     ) -> Tensor:
         """From three of [batch, heads, frames, head width] to [batch, frames, heads, head width]."""
         frames = query.shape[2]
-        by_distance = self.distances(query * query.shape[-1] ** -0.5).to(query.dtype)
         block, reach = (_BLOCK, _REACH) if fast else (frames, frames)
         attended = []
         for start in range(0, frames, block):
             first = max(min(start - (reach - block) // 2, frames - reach), 0)
             asking, heard = slice(start, start + block), slice(first, first + reach)
-            bias = self._by_key(by_distance[:, :, asking], min(reach, frames), first - start)
+            by_distance = self.distances(query[:, :, asking] * query.shape[-1] ** -0.5).to(query.dtype)
+            bias = self._by_key(by_distance, min(reach, frames), first - start)
             if padding is not None:
                 bias = bias.masked_fill(padding[:, None, None, heard], -math.inf)
             bias = bias if bias.is_cpu else bias.contiguous()  # A GPU's kernels want aligned rows.

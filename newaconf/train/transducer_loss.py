@@ -26,9 +26,11 @@ def check_torchaudio(device: torch.device) -> None:
         _sum_over_alignments(torch.zeros(1, FEWEST_FRAMES, 2, 2, device=device), frames, pieces)
     except (ImportError, OSError, RuntimeError, AttributeError) as error:
         build = f"cu{torch.version.cuda.replace('.', '')}" if torch.version.cuda else "cpu"
+        # Up to 2.10, each torchaudio works only with the torch of its own number.
+        release = "torchaudio==2.10.0" if torch.__version__.startswith("2.10.") else "torchaudio"
         raise UserError(
             f"Training an RNN-T needs torchaudio, which does not work here ({first_line(error)}). "
-            "Install the build that matches your torch: `pip install --force-reinstall --no-deps torchaudio "
+            f"Install the build that matches your torch: `pip install --force-reinstall --no-deps {release} "
             f"--index-url https://download.pytorch.org/whl/{build}`. Or train with --head ctc."
         ) from None
 
