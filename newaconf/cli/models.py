@@ -43,10 +43,13 @@ def convert(
     overwrite: Overwrite = False,
 ) -> None:
     """Turn a NeMo checkpoint or a model from the Hub into a model folder."""
-    from newaconf.model.folder import save_model
+    from newaconf.model.folder import holds_in_earlier_format, save_model
     from newaconf.port.source import open_model
 
     model = open_model(source, language=language, tokenizer=tokenizer)
+    if not overwrite and holds_in_earlier_format(out_dir, model):
+        logger.info("%s already holds this model.", out_dir)
+        return
     save_model(model, out_dir, overwrite=overwrite)
     logger.info("Wrote %s: %s parameters.", out_dir, f"{model.parameter_count():,}")
 

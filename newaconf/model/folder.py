@@ -8,7 +8,7 @@ from newaconf.files import read_json
 from newaconf.model.base import AcousticModel
 from newaconf.model.hub_ctc import HubCtc
 from newaconf.model.network import Model
-from newaconf.model.storage import CONFIG_FILE
+from newaconf.model.storage import CONFIG_FILE, FORMAT_VERSION
 from newaconf.model.w2v_bert import W2vBert
 from newaconf.model.whisper import Whisper
 
@@ -35,6 +35,19 @@ def load_model(folder: str | PathLike[str], language: str | None = None) -> Acou
     if family is None:
         raise UserError(f"{folder} has no {CONFIG_FILE} of a known model. Copy the whole model folder.")
     return family.load(folder, language)
+
+
+def holds_in_earlier_format(folder: Path, model: AcousticModel) -> bool:
+    """Whether an earlier release wrote this same model there, so that only its bytes differ."""
+    if family_of(folder) is not Model or not isinstance(model, Model):
+        return False
+    if read_json(folder / CONFIG_FILE).get("format_version") == FORMAT_VERSION:
+        return False
+    held = Model.load(folder)
+    return (held.fingerprint(), held.tokenizer.serialised) == (
+        model.fingerprint(),
+        model.tokenizer.serialised,
+    )
 
 
 def save_model(model: AcousticModel, folder: str | PathLike[str], *, overwrite: bool = False) -> None:

@@ -205,6 +205,7 @@ def _build(values: dict[str, Any], weights: dict[str, Tensor], folder: Path, *, 
     from transformers import CONFIG_MAPPING, MODEL_FOR_CTC_MAPPING
 
     values = values | {"return_dict": True, "output_attentions": False, "output_hidden_states": False}
+    values.pop("_attn_implementation", None)  # In transformers 5.17 it would win over ours.
     if not is_trained and not values.get("vocab_size"):
         values.pop("vocab_size", None)
     config = CONFIG_MAPPING[values["model_type"]].from_dict(values | {"attn_implementation": "eager"})

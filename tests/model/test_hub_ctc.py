@@ -50,7 +50,15 @@ load = partial(newaconf.load, device="cpu")
 
 @pytest.fixture(scope="module")
 def made(tmp_path_factory):
-    return cache(lambda shape: tiny_ctc(tmp_path_factory.mktemp("model"), **SHAPES[shape]))
+    from transformers import CONFIG_MAPPING
+
+    @cache
+    def make(shape):
+        if shape == "omniasr_ctc" and shape not in CONFIG_MAPPING:
+            pytest.skip("this transformers has no Omnilingual")
+        return tiny_ctc(tmp_path_factory.mktemp("model"), **SHAPES[shape])
+
+    return make
 
 
 @pytest.fixture
@@ -167,7 +175,7 @@ def phonemes(folder):
     import transformers
 
     path = write_vocab(folder, (*TOKENS[:4], "aɪ", "a", "ɪ", "tʃ"))
-    return {"tokenizer": transformers.Wav2Vec2PhonemeCTCTokenizer(path)}
+    return {"tokenizer": transformers.Wav2Vec2PhonemeCTCTokenizer(path, do_phonemize=False)}
 
 
 BRACKETS = {"unk_token": "[UNK]", "pad_token": "[PAD]"}
