@@ -5,7 +5,7 @@
 Each run starts from an empty cache. Its 5-gram has only the training transcripts, and is tuned on dev.
 """
 
-import json
+import hashlib
 import os
 import shutil
 import subprocess
@@ -15,8 +15,12 @@ from pathlib import Path
 
 from slr43 import SHARED, read_slr54
 
-from newaconf.files import read_json, to_json, to_json_lines
-from newaconf.scoring.rates import score_file
+import newaconf
+from newaconf.data.manifest import read_manifest
+from newaconf.experiments.tune import tune
+from newaconf.files import read_json, to_json
+from newaconf.model.base import CtcModel
+from newaconf.scoring.rates import score
 
 ENCODER = "facebook/w2v-bert-2.0"
 # The corpus, the manifest to train on, and those to score.
@@ -27,7 +31,7 @@ RUNS = {
 }
 
 
-def newaconf(*arguments: object, **variables: str) -> float:
+def run(*arguments: object, **variables: str) -> float:
     """Run a command, and return its peak memory in GB."""
     command = [sys.executable, "-m", "newaconf", *map(str, arguments)]
     process = subprocess.Popen(command, env=os.environ | variables, stdout=sys.stderr)
@@ -45,32 +49,44 @@ def train(folder: Path, train_manifest: Path, dev_manifest: Path) -> dict[str, f
         shutil.rmtree(folder, ignore_errors=True)
         options = ["--init", ENCODER, "--train", train_manifest, "--dev", dev_manifest, "--out", folder]
         start = time.monotonic()
-        peak = newaconf("train", *options, XDG_CACHE_HOME=str(folder / "cache"), HF_HOME=constants.HF_HOME)
+        peak = run("train", *options, XDG_CACHE_HOME=str(folder / "cache"), HF_HOME=constants.HF_HOME)
         cache = sum(path.stat().st_size for path in (folder / "cache").rglob("*.safetensors")) / 1e9
         record.write_text(to_json({"minutes": (time.monotonic() - start) / 60, "peak": peak, "cache": cache}))
     return read_json(record)
 
 
+def encode_once(model: CtcModel) -> None:
+    """Keep the frozen layers' output for each batch, since each search would spend minutes on it again."""
+    encode, known = model.encode_lower, {}
+
+    def remembered(audio, lengths, layers):
+        key = hashlib.sha256(audio.numpy().tobytes()).digest()
+        if key not in known:
+            known[key] = encode(audio, lengths, layers)
+        return known[key]
+
+    model.encode_lower = remembered
+
+
 def main(out: Path, names: list[str]) -> None:
-    out.mkdir(parents=True, exist_ok=True)
-    slr54 = ({"audio_filepath": str(each.clip.path), "text": each.text} for each in read_slr54())
-    (out / "slr54.jsonl").write_text(to_json_lines(slr54), "utf-8")
     for name in names:
         corpus, training, splits = RUNS[name]
         folder, data = out / name, SHARED / "data" / corpus
         model, lm, dev = folder / "model", folder / "words.arpa", data / "dev.jsonl"
         cost = train(folder, data / f"{training}.jsonl", dev)
-        newaconf("lm", data / f"{training}.jsonl", "--model", model, "--prune", "0,0,1", "-o", lm)
-        newaconf("tune", model, "--lm", lm, "--dev", dev)
         print("{name}: {minutes:.1f} min, peak {peak:.2f} GB, cache {cache:.2f} GB".format(name=name, **cost))
+        run("lm", data / f"{training}.jsonl", "--model", model, "--prune", "0,0,1", "-o", lm)
+        asr = newaconf.load(model, device="cpu")
+        encode_once(asr.model)
+        untuned = asr.beam_search(lm)
+        tuned = untuned.with_settings(tune(asr, untuned, dev).best)
         for split in splits:
-            manifest = (out if split == "slr54" else data) / f"{split}.jsonl"
-            for search, options in {"greedy": [], "5-gram": ["--lm", lm]}.items():
-                heard = folder / f"{split}-{search}.jsonl"
-                newaconf("transcribe", model, manifest, "-o", heard, "--overwrite", *options)
-                scores = score_file(heard).as_dict()
-                rates = {key: round(scores[key], 2) for key in ("cer", "wer", "pi_cer", "pi_wer")}
-                print(f"  {split}, {search}: {json.dumps(rates)}", flush=True)
+            utterances = read_slr54() if split == "slr54" else read_manifest(data / f"{split}.jsonl")
+            for label, search in {"greedy": None, "untuned 5-gram": untuned, "tuned 5-gram": tuned}.items():
+                heard = asr.transcribe([each.clip for each in utterances], search=search)
+                scores = score([each.text for each in utterances], [each.text for each in heard]).as_dict()
+                rates = ", ".join(f"{key} {scores[key]:.2f}" for key in ("cer", "wer", "pi_cer", "pi_wer"))
+                print(f"  {split}, {label}: {rates}", flush=True)
 
 
 if __name__ == "__main__":

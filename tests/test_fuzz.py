@@ -13,7 +13,7 @@ import signal
 import zipfile
 from contextlib import contextmanager
 from copy import deepcopy
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -38,6 +38,7 @@ from newaconf.port.kriti import read_danda_head
 from newaconf.port.parakeet import stored_name
 from newaconf.port.source import open_model
 from newaconf.scoring.comparisons import read_comparisons
+from newaconf.settings import as_dict
 from newaconf.text.tokenizer import Tokenizer
 from newaconf.train.config import TrainConfig, load_config
 from newaconf.train.run_folder import RunFolder, Settings
@@ -198,7 +199,7 @@ def test_training_settings(tmp_path):
         load_config(str(path), fine_tuning=False)
 
     fuzz(tmp_path / "a.yaml", (ROOT / "newaconf/train/presets/paper.yaml").read_bytes(), read, 80)
-    fuzz(tmp_path / "a.yaml", asdict(TrainConfig()), read, 40)
+    fuzz(tmp_path / "a.yaml", as_dict(TrainConfig()), read, 40)
 
 
 def test_tuned_settings(tmp_path):

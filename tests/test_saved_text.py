@@ -6,11 +6,11 @@ import pytest
 
 from newaconf.data.manifest import read_manifest
 from newaconf.errors import UserError
+from newaconf.experiments.align import read_words
 from newaconf.lm.corpus import gather_sentences
 from newaconf.scoring.rates import score_file
 from newaconf.scoring.word_lists import read_function_words
 from newaconf.text.cleaning import Spelling
-from newaconf.text.passage import read_words
 from newaconf.train.config import load_config
 
 LINES = ["जि वने।", "छ वा"]

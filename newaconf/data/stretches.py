@@ -188,7 +188,7 @@ def _check_shared(rows: Sequence[_Row], times: Sequence[_Times]) -> None:
     for row, (start, length) in zip(rows, times, strict=True):
         if length is None and "text" in row.names and row.value("text") is None:
             continue  # It has yet to be filled in.
-        is_whole = not row.has_start_cell and (not row.value("text") if length is None else length > latest)
+        is_whole = not row.has_start_cell and (length is None or length > latest)
         if start is None and not is_whole:
             raise UserError(
                 f"{row.where}: other rows share its recording, so give it a start in seconds, "

@@ -80,7 +80,7 @@ def align(
     )
     check_manifest_output(output, overwrite=overwrite)
     check_writable(dropped_path(output), overwrite=overwrite)
-    words = _read_words(text)
+    words = read_words(text)
 
     recording = Clip(audio, channel=channel)
     clips = align_words(listen(model, recording), words, max_seconds)
@@ -92,7 +92,7 @@ def align(
     return aligned
 
 
-def _read_words(text: Path) -> list[WrittenWord]:
+def read_words(text: Path) -> list[WrittenWord]:
     cure = "Give the transcript as plain text, or as SRT, WebVTT or SBV subtitles."
     require(not is_manifest(text), f"{text} is a manifest. {cure}")
     require(

@@ -228,8 +228,9 @@ def _only_gains(path: Path, inputs: Sequence[Path]) -> bool:
 def _links_to(draft: Path, clips: Sequence[Clip]) -> bool:
     """Of the formats, only ELAN's says for itself which recording it is of."""
     with suppress(UserError, OSError):
-        if linked := _is_eaf(draft) and Eaf(draft).find_recording():
-            return any(linked[0].samefile(clip.path) for clip in clips)
+        if _is_eaf(draft):
+            linked = (link.follow(draft.parent) for link in Eaf(draft).links.values())
+            return any(path and path.samefile(clip.path) for path in linked for clip in clips)
     return False
 
 

@@ -33,7 +33,7 @@ from newaconf.train.task import Batch, Targets, Task
 logger = logging.getLogger(__name__)
 
 # Left to choose, a run makes as many copies as come to this much audio, but at most so many.
-_SECONDS_TO_ENCODE, _MOST_COPIES = 4 * 3600, 3
+_SECONDS_TO_ENCODE, _MOST_COPIES = 3 * 3600, 3
 # What the optimiser, reading and scoring add to a step's forward and backward passes.
 _OVERHEAD = 1.5
 

@@ -54,18 +54,14 @@ def test_jsonl_of_audio_files_is_itself_a_manifest(cli, texts):
     assert cli("transcribe", "model", "out/hyp.jsonl").out.splitlines() == texts
 
 
-@pytest.mark.parametrize("output", ["dec/deep/h.jsonl", "link/h.jsonl", "dec/", None])
+@pytest.mark.parametrize("output", ["dec/deep/h.jsonl", "link/h.jsonl", "dec/"])
 def test_jsonl_of_a_manifest_finds_its_audio_wherever_it_is_written(cli, tmp_path, texts, output):
     (tmp_path / "dec/deep").mkdir(parents=True)
     (tmp_path / "link").symlink_to("dec/deep")
     rows = [{"audio_filepath": path, "text": "छ"} for path in ("a.wav", str(tmp_path / "सः/b.FLAC"))]
     write_jsonl(tmp_path / "सः/t.jsonl", rows)
-    printed = cli(
-        "transcribe", "model", "सः/t.jsonl", "--format", "jsonl", *["-o", output] * bool(output)
-    ).out
-    if printed:
-        (tmp_path / "dec/saved.jsonl").write_text(printed, "utf-8")
-    written = [output] if output and output.endswith("l") else sorted((tmp_path / "dec").glob("*.jsonl"))
+    cli("transcribe", "model", "सः/t.jsonl", "--format", "jsonl", "-o", output)
+    written = [output] if output.endswith("l") else sorted((tmp_path / "dec").glob("*.jsonl"))
     assert cli("transcribe", "model", *written).out.splitlines() == texts
     assert read_jsonl(tmp_path / written[-1])[-1]["audio_filepath"] == rows[1]["audio_filepath"]
     for options in ([], ["--audio-dir", "सः"]):

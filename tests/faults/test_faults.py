@@ -10,6 +10,7 @@ import signal
 
 import pytest
 
+from newaconf.train.run_folder import RunFolder
 from tests.faults.child import Child
 from tests.faults.commands import COMMANDS, Command, litter, results
 
@@ -85,14 +86,15 @@ def assert_a_sound_run(command, left, folder, cli):
 
 def assert_it_then_finishes(command, folder, overwrite):
     """The same command ends as an unbroken run does, and does not do again what was saved."""
-    left = results(folder)
+    left, run = results(folder), RunFolder(folder / "out")
+    saved = run.load()[0].epochs if run.last.exists() else []
     outcome = command.start(folder, overwrite).finish()
     assert outcome.status == 0, outcome.err
     # Audio that an overwritten corpus left is not deleted.
     assert results(folder) == (command.old if overwrite else {}) | command.new
     assert not litter(folder)
     if command.name == "train" and left.get("run.json") == command.new["run.json"]:
-        assert not any(f"Epoch {row['epoch']}/" in outcome.err for row in left.get("metrics.jsonl", []))
+        assert not any(f"Epoch {row['epoch']}/" in outcome.err for row in saved)
 
 
 def test_a_kill(command, trials, cli):

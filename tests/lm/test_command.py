@@ -35,7 +35,10 @@ def assert_learnt_from(out, *sentences):
 def test_equals_lmplz(cli, shared, out, name, options):
     folder = shared / "data/ngram"
     assert cli("lm", folder / "corpus.txt", "-o", out, *options.split()).status == 0
-    assert_same_model(read_arpa(out), read_arpa(folder / f"{name}.arpa"), 1e-6)
+    # lmplz does not normalise, and two words of the corpus have a vowel that was typed in two parts.
+    expected = (folder / f"{name}.arpa").read_text("utf-8").replace("अो", "ओ")
+    unified = text_file(out.with_name("lmplz.arpa"), expected.replace("\u093e\u0947", "\u094b"))
+    assert_same_model(read_arpa(out), read_arpa(unified), 1e-6)
 
 
 def test_outside_text_is_cleaned_and_transcripts_stay(cli, tmp_path, out):

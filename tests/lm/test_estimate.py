@@ -20,7 +20,7 @@ def test_equals_lmplz(shared, name, order, prune):
 def test_unigrams_worked_by_hand():
     # Counts of 3, 1 and 1 give up 1.5, 0.5 and 0.5, and four units share that half of the total.
     expected = {"a": 1.5 / 5 + 1 / 8, "b": 0.5 / 5 + 1 / 8, "</s>": 0.5 / 5 + 1 / 8, "<unk>": 1 / 8, "<s>": 1}
-    model = entries(estimate(["aaba"], 1))
+    model = entries(estimate(["a a b a"], 1))
     assert {unit: 10**log_prob for unit, (log_prob, _) in model.items()} == pytest.approx(expected)
 
 
@@ -42,12 +42,12 @@ def test_kenlm_finds_that_probabilities_sum_to_one(tmp_path, sentences, order, p
 
 
 def test_pruned_words_leave_the_vocabulary():
-    model = estimate(["xab", "ab"], 2, [1])
+    model = estimate(["x a b", "a b"], 2, [1])
     assert list(entries(model)) == ["<unk>", "<s>", "</s>", "a", "b", "a b", "b </s>"]
 
 
 def test_special_units_in_the_text_are_skipped():
-    assert_same_model(estimate([["<s>", "a", "<unk>", "b", "</s>"]], 3), estimate(["ab"], 3), 0)
+    assert_same_model(estimate([["<s>", "a", "<unk>", "b", "</s>"]], 3), estimate(["a b"], 3), 0)
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,14 @@
 """Model folders that the first release wrote, and what it heard with them. Never write them again."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
 import torch
 
 import newaconf
-from tests.helpers import RATE, ROOT
+from tests.helpers import RATE, ROOT, snapshot
 
 EXPECTED = json.loads((ROOT / "tests/model/format_1/expected.json").read_bytes())
 
@@ -30,3 +31,11 @@ def test_a_stored_model_hears_what_it_heard_when_it_was_written(folder):
     assert {
         head: asr.transcribe(sweep(), RATE, head=head).text for head in asr.model.config.heads
     } == expected["texts"]
+
+
+def test_converting_again_leaves_a_folder_of_format_1_as_it_is(cli, tmp_path):
+    stored, other = (ROOT / "tests" / folder for folder in list(EXPECTED)[:2])
+    before = snapshot(shutil.copytree(stored, tmp_path / "model"))
+    assert cli("convert", stored, tmp_path / "model").status == 0
+    assert cli("convert", other, tmp_path / "model").status == 1
+    assert snapshot(tmp_path / "model") == before

@@ -96,7 +96,8 @@ def change_weights(path, edit):
 
 def train(cli, init, corpus, out, *options):
     options = ("--out", out, "--device", "cpu", "--set", "epochs=2", *options)
-    outcome = cli("train", "--train", corpus, "--dev", corpus, "--init", init, *options)
+    dev = tone_corpus(corpus.parent, 2, seed=1, name="dev")
+    outcome = cli("train", "--train", corpus, "--dev", dev, "--init", init, *options)
     assert outcome.status == 0, outcome.err
     return out / "model"
 

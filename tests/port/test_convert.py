@@ -34,7 +34,7 @@ def test_a_full_size_checkpoint_converts(cli, shared, archive, tmp_path):
     assert newaconf.load(tmp_path / "model").log_probs(noise(RATE), RATE).shape == (26, 129)
     config = json.loads((tmp_path / "model/config.json").read_text())
     assert (config["format_version"], config["source_sha256"]) == (
-        1,
+        2,
         hashlib.sha256(source.read_bytes()).hexdigest(),
     )
 

@@ -70,8 +70,9 @@ def test_transcripts_with_no_danda_are_refused(cli, tmp_path):
 @pytest.mark.parametrize(("options", "heads"), [([], ["rnnt"]), (["--head", "ctc"], ["ctc"])])
 def test_fine_tuning_kriti_drops_its_danda_head_and_its_late_start(cli, shared, tmp_path, options, heads):
     kriti, manifest = shared / "checkpoints/kriti", tone_corpus(tmp_path, 3)
+    dev = tone_corpus(tmp_path, 2, seed=1, name="dev")
     assert newaconf.load(kriti).model.config.transducer.start == "blank_row"
-    inputs = ["--init", kriti, "--train", manifest, "--dev", manifest, "--set", "epochs=1"]
+    inputs = ["--init", kriti, "--train", manifest, "--dev", dev, "--set", "epochs=1"]
     assert "Dropping the danda head" in cli("train", *inputs, "--out", tmp_path / "exp", *options).err
     model = load_model(tmp_path / "exp/model")
     assert (model.danda_head, model.config.heads) == (None, heads)
