@@ -79,8 +79,11 @@ def raw(text: str) -> str:
 
 
 def punctuation_insensitive(text: str) -> str:
-    """Kriti's form: case folded, with a space for each punctuation mark."""
-    return " ".join(_PUNCTUATION.sub(" ", raw(text).casefold()).split())
+    """Kriti's form: case folded, with a space for each punctuation mark.
+
+    `APOSTROPHE` counts as one, or a model that rightly wrote it for a keyboard's would be marked wrong.
+    """
+    return " ".join(_PUNCTUATION.sub(" ", raw(text).casefold().replace(APOSTROPHE, " ")).split())
 
 
 def normalise(text: str, *, keep_punctuation: bool = False) -> str:

@@ -117,7 +117,9 @@ def train(
             dashboard(log_to if processes.rank == 0 else None, folder.path, settings.as_dict(chosen.config))
         )
         with _explaining_lack_of_memory(folder):
-            reopen = source and untouched and partial(_reopen, source, language, inputs["pretrained model"])
+            reopen = None
+            if source and untouched:
+                reopen = partial(_reopen, source, language, inputs["pretrained model"])
             checkpointer = Checkpointer(task.to(processes.device), folder, reopen)
             loop = Loop(task, untouched, corpus, added_noise, checkpointer, processes)
             del untouched

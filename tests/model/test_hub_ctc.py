@@ -343,6 +343,7 @@ def test_a_resumed_run_ends_on_the_same_weights(made, corpus, tmp_path, cli):
     train(cli, source, corpus, tmp_path / "parts", *small, "--max-hours", 0)
     np.random.seed(1)  # transformers' own masks would follow this.
     parts = train(cli, source, corpus, tmp_path / "parts", *small)
+    whole, parts = (each.with_name("checkpoints") / "best" for each in (whole, parts))
     assert snapshot(parts) == snapshot(whole)
     name = "wav2vec2.encoder.layers.0.attention.q_proj.weight"
     before, after = (

@@ -100,3 +100,8 @@ def test_a_language_model_is_spelt_by_the_rules_that_its_acoustic_model_was_trai
 
 def test_digits_and_other_scripts_are_counted():
     assert foreign_characters(["कः १२ aa।", "ॐ छेँय् १"]) == {"१": 2, "२": 1, "a": 2}
+
+
+def test_a_perfect_transcript_of_a_typed_apostrophe_has_no_punctuation_insensitive_error():
+    typed = "susɛ'llɛ, बर’नि"
+    assert punctuation_insensitive(normalise(typed)) == punctuation_insensitive(typed)

@@ -74,6 +74,6 @@ def test_fine_tuning_kriti_drops_its_danda_head_and_its_late_start(cli, shared, 
     assert newaconf.load(kriti).model.config.transducer.start == "blank_row"
     inputs = ["--init", kriti, "--train", manifest, "--dev", dev, "--set", "epochs=1"]
     assert "Dropping the danda head" in cli("train", *inputs, "--out", tmp_path / "exp", *options).err
-    model = load_model(tmp_path / "exp/model")
+    model = load_model(tmp_path / "exp/checkpoints/best")
     assert (model.danda_head, model.config.heads) == (None, heads)
     assert not model.transducer or model.config.transducer.start == "zeros"
