@@ -9,7 +9,9 @@ import soundfile
 
 import newaconf
 from benchmarks.joined import at_level, hum, insects, tone, write_joined
+from newaconf.audio.pauses import is_one_utterance
 from newaconf.audio.read import Clip, read_audio
+from newaconf.audio.windows import find_speech
 from newaconf.data.manifest import read_manifest
 from newaconf.lm.arpa_writer import write_arpa
 from newaconf.lm.estimate import estimate
@@ -194,3 +196,23 @@ def test_every_sentence_of_a_field_recording_lies_in_the_segments(cli, shared, t
     for each in rows:
         span = slice(round(each.clip.offset * RATE), round((each.clip.offset + each.duration) * RATE))
         assert np.square(lost[span]).sum() < 0.02 * np.square(samples[span]).sum()
+
+
+def test_a_knock_does_not_cut_a_sentence(slr43_test_audio):
+    for clip in slr43_test_audio[:8]:
+        knocked, middle = clip / 40, len(clip) // 2
+        burst = noise(RATE // 10)
+        knocked[middle : middle + len(burst)] += 32 * knocked.std() * burst / burst.std()
+        assert is_one_utterance(find_speech(knocked, RATE))
+
+
+def test_sentences_with_long_pauses_are_heard_apart_in_a_short_file_too(hybrid, slr43_test_audio):
+    first, second = slr43_test_audio[:2]
+    joined = np.concatenate([first, noise(3 * RATE) / 1000, second])
+    assert len(hybrid.transcribe(joined, RATE).segments) == 2
+
+
+def test_a_stretch_that_was_marked_is_heard_even_if_the_vad_finds_nothing(hybrid, shared):
+    turn = Clip(shared / "data/meetings/trn07.opus", 23.502, 1.779)
+    assert not hybrid.transcribe(read_audio(turn, RATE), RATE).text
+    assert hybrid.transcribe(turn).text

@@ -27,17 +27,20 @@ _SHORT_PHRASE, _LONG_PAUSE = 62, 47
 _ACROSS_PAUSE_DB, _SENTENCE_DB, _WORD_DB = 10.0, 16.0, 20.0
 _WORD, _SENTENCE = 6, 78
 _STEP_REACH = 30
-_UTTERANCE_PAUSE_SECONDS = 5.0
+_SYLLABLE = 9  # The median level over so many frames is that of a voice, and never that of a knock.
+# The longest pause inside one utterance, and the longest silence on either side of it.
+_UTTERANCE_PAUSE_SECONDS, _UTTERANCE_MARGIN_SECONDS = 2.5, 5.0
 _PAUSE_SHAPE = np.hanning(13)
 
 
 @dataclass(frozen=True, slots=True)
 class _Phrase:
-    """`peak` is its level in dB, and `sure` is how many of its frames are surely speech."""
+    """`peak` is its highest level in dB, and `held` the highest that lasts. `sure` frames are surely speech."""
 
     start: int
     stop: int
     peak: float
+    held: float
     sure: int
 
     def __len__(self) -> int:
@@ -45,7 +48,7 @@ class _Phrase:
 
     def drowns(self, other: "_Phrase", *, across_pause: bool = False) -> bool:
         decibels = _ACROSS_PAUSE_DB if across_pause else _SENTENCE_DB if other.sure >= _SENTENCE else _WORD_DB
-        return other.sure >= _WORD and self.peak - other.peak >= decibels
+        return other.sure >= _WORD and self.held - other.peak >= decibels
 
 
 def cut_at_pauses(recording: Clip, max_seconds: float) -> list[Clip]:
@@ -87,9 +90,13 @@ def is_one_utterance(activity: Activity) -> bool:
     if not phrases:
         return False
     edges = [0, *(edge for each in phrases for edge in (each.start, each.stop)), len(activity.speech)]
-    loudest = max(phrases, key=lambda each: each.peak)
-    longest_pause = int(np.diff(edges)[::2].max()) * FRAME_SECONDS
-    return longest_pause < _UTTERANCE_PAUSE_SECONDS and not any(map(loudest.drowns, phrases))
+    loudest = max(phrases, key=lambda each: each.held)
+    before, *pauses, after = np.diff(edges)[::2] * FRAME_SECONDS
+    return bool(
+        max(before, after) < _UTTERANCE_MARGIN_SECONDS
+        and max(pauses, default=0) < _UTTERANCE_PAUSE_SECONDS
+        and not any(map(loudest.drowns, phrases))
+    )
 
 
 def speaking(activity: Activity) -> NDArray[np.bool_]:
@@ -111,18 +118,26 @@ def runs(chosen: NDArray[np.bool_]) -> NDArray[np.int64]:
 
 def _phrases(activity: Activity, longest: int) -> list[_Phrase]:
     """Runs of speech, joined across the shortest pauses first."""
-    speech, level = activity.speech, activity.level
-    pieces = [
-        _Phrase(start, stop, float(level[start:stop].max()), int((speech[start:stop] > _SURE).sum()))
+    if not len(speech := activity.speech):
+        return []
+    level = activity.level
+    held = np.median(sliding_window_view(np.pad(level, _SYLLABLE // 2, "edge"), _SYLLABLE), 1)
+    spans = (
+        slice(first + start, first + stop)
         for first, last in runs(speaking(activity)).tolist()
-        for start, stop in pairwise([first, *(first + step for step in _steps(level[first:last])), last])
+        for start, stop in pairwise([0, *_steps(level[first:last], held[first:last]), last - first])
+    )
+    pieces = [
+        _Phrase(at.start, at.stop, level[at].max(), held[at].max(), int((speech[at] > _SURE).sum()))
+        for at in spans
     ]
     starting_at, ending_at = {each.start: each for each in pieces}, {each.stop: each for each in pieces}
     pauses = [(before.stop, after.start) for before, after in pairwise(pieces)]
     for stop, start in sorted(pauses, key=lambda pause: pause[1] - pause[0]):
         before, after = ending_at[stop], starting_at[start]
         if _belong_together(before, after, longest):
-            joined = _Phrase(before.start, after.stop, max(before.peak, after.peak), before.sure + after.sure)
+            levels = max(before.peak, after.peak), max(before.held, after.held)
+            joined = _Phrase(before.start, after.stop, *levels, before.sure + after.sure)
             starting_at[joined.start] = ending_at[joined.stop] = joined
             del starting_at[start]
     return [each for each in starting_at.values() if speech[each.start : each.stop].max() > _LIKELY]
@@ -130,23 +145,22 @@ def _phrases(activity: Activity, longest: int) -> list[_Phrase]:
 
 def _belong_together(before: _Phrase, after: _Phrase, longest: int) -> bool:
     pause = after.start - before.stop
-    quieter, louder = sorted((before, after), key=lambda each: each.peak)
+    quieter, louder = sorted((before, after), key=lambda each: each.held)
     if louder.drowns(quieter, across_pause=pause >= _PAUSE):
         return False
     is_short = min(len(before), len(after)) < _SHORT_PHRASE
     return pause < _PAUSE or (is_short and pause < _LONG_PAUSE and after.stop - before.start <= longest)
 
 
-def _steps(level: NDArray[np.float32]) -> list[int]:
+def _steps(level: NDArray[np.float32], held: NDArray[np.float32]) -> list[int]:
     """Where, with no pause, a much louder or quieter voice takes over."""
     if len(level) <= 2 * _STEP_REACH:
         return []
-    peaks = sliding_window_view(level, _STEP_REACH).max(1)
-    steep = runs(abs(peaks[_STEP_REACH:] - peaks[:-_STEP_REACH]) >= _WORD_DB) + _STEP_REACH
+    peaks, loud = (sliding_window_view(each, _STEP_REACH).max(1) for each in (level, held))
+    falls = runs(loud[:-_STEP_REACH] - peaks[_STEP_REACH:] >= _WORD_DB)
+    rises = runs(loud[_STEP_REACH:] - peaks[:-_STEP_REACH] >= _WORD_DB)
     # The loud voice ends just before the quiet stretch begins, or begins as it ends.
-    return [
-        start if peaks[start - _STEP_REACH] > peaks[start] else stop - 1 for start, stop in steep.tolist()
-    ]
+    return (np.union1d(falls[:, 0], rises[:, 1] - 1) + _STEP_REACH).tolist()
 
 
 def _cuts(first: int, stop: int, activity: Activity, longest: int) -> Iterator[int]:

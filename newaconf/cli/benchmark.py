@@ -19,7 +19,7 @@ def benchmark(
             "--system",
             metavar="MODEL[,KEY=VALUE]...",
             help="Once for each system. Keys: name, language, head, lm, beam, lm_weight, word_bonus, "
-            "unseen_cost, blank_penalty.",
+            "unseen_cost.",
         ),
     ],
     out: Annotated[Path, Option(help="The folder for the frozen view, the predictions and the results.")],

@@ -15,6 +15,9 @@ from newaconf.errors import UserError
 _SLACK_SECONDS = 0.5  # Times are rounded, and a segment may end this long after its recording.
 _PROBES = 5
 _LIKE_A_START = re.compile(r"start|begin|offset|onset|tmin|xmin|from")
+_LIKE_AN_END = re.compile(r"end|stop|to$")
+_IN_MILLISECONDS = re.compile(r"(?<!ss)(ms|msec|millis\w*)$")
+_NAME_THE_TIMES = "Name the columns 'start' and 'end', and write them in seconds"
 _LIKE_A_CHANNEL = re.compile(r"(channel|chan)(id|index|no|number)?$")
 
 
@@ -62,6 +65,8 @@ def clips_of(listing: Sequence[Listed], *, may_be_notes: bool = False) -> list[C
     rows = [_Row(*each, find_cells(each.cells)) for each in listing]
     if may_be_notes:
         _drop_notes(rows)
+    elif rows and not rows[0].has_start_cell:
+        _refuse_unread_times(rows)
     times = list(map(_times, rows))
     clips = [
         Clip(row.path, start or 0.0, None if start is None else length, _channel(row))
@@ -109,6 +114,22 @@ def _drop_notes(rows: Sequence[_Row]) -> None:
         for row in doubtful:
             row.names.pop("start", None)
             row.names.pop("end", None)
+
+
+def _refuse_unread_times(rows: Sequence[_Row]) -> None:
+    """Columns such as `start_ms` may be passed over only if they say where each file was cut from."""
+    start, end = (
+        next((name for name in rows[0].cells if pattern.match(column_key(name))), None)
+        for pattern in (_LIKE_A_START, _LIKE_AN_END)
+    )
+    if not (start and end):
+        return
+    per_second = 1000 if _IN_MILLISECONDS.search(column_key(start)) else 1
+    timed = [row for row in rows if _number(row.cells.get(start)) > 0]
+    for row in sorted(timed, key=lambda row: _number(row.cells[start]))[-_PROBES:]:
+        seconds = {name: _number(row.cells.get(name)) / per_second for name in (start, end)}
+        if _fits_its_file(_Row(row.where, row.path, seconds, {"start": start, "end": end})):
+            raise UserError(f"{row.where}: '{start}' is not read as a time. {_NAME_THE_TIMES}.")
 
 
 def _fits_its_file(row: _Row) -> bool:
@@ -177,9 +198,7 @@ def _check_shared(rows: Sequence[_Row], times: Sequence[_Times]) -> None:
         _refuse_unread(rows, _LIKE_A_CHANNEL, "channel. Name it 'audio_channel', and count from 1")
     starts = [start for start, _ in times if start is not None]
     if not starts:
-        _refuse_unread(
-            rows, _LIKE_A_START, "times. Name the columns 'start' and 'end', and write them in seconds"
-        )
+        _refuse_unread(rows, _LIKE_A_START, f"times. {_NAME_THE_TIMES}")
         lengths = [length for _, length in times if length is not None]
         texts = {str(row.value("text")) for row in rows if row.has_start_cell and row.value("text")}
         if len(texts) < 2 and max(lengths, default=0) - min(lengths, default=0) <= _SLACK_SECONDS:

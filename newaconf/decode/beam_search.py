@@ -148,7 +148,7 @@ def open_search(model: CtcModel, lm: Path | None, head: Head | None, **given: An
         head, no_model = head or model.default_head, TableModel(estimate([[]], order=1))
         return BeamSearch(model, head, no_model, replace(WITHOUT_LM[head], **chosen))
 
-    language_model = load_language_model(lm)
+    language_model = load_language_model(lm, set(model.tokenizer.pieces))
     tuned = recall_settings(lm, model)
     if head is None:  # The model's own choice, unless only the other head is tuned or can use this file.
         heads = sorted(model.heads, key=lambda each: (each not in tuned, each != model.default_head))

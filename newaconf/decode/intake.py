@@ -65,7 +65,9 @@ class Intake:
         ):
             return [_whole_job(number, read, self._rate)]
         activity = find_speech(read, self._rate)
-        if is_one_utterance(activity):
+        # Whoever marked a stretch of a recording heard speech there, even if the VAD does not.
+        is_marked = isinstance(audio, Clip) and audio.duration is not None and read.any()
+        if is_one_utterance(activity) or (is_marked and not plan_windows(activity, _WINDOW_SECONDS, 0)):
             return [_whole_job(number, read, self._rate)]
         return list(self._cut(number, read, activity))
 

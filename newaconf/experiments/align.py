@@ -17,6 +17,7 @@ from newaconf.formats.subtitles import spoken_lines
 from newaconf.model.base import MAX_CLIP_SECONDS, CtcModel
 from newaconf.recognizer import Recognizer
 from newaconf.settings import require
+from newaconf.text.normalise import without_tags
 from newaconf.text.passage import WrittenWord, quote, split_words
 
 MIN_SCORE = 0.1
@@ -101,7 +102,9 @@ def read_words(text: Path) -> list[WrittenWord]:
     )
     require(text.suffix.lower() not in _OTHER_MARKUP, f"{text} is in a format that is not read. {cure}")
     words = [
-        word for number, line in spoken_lines(numbered_lines(text)) for word in split_words(line, number)
+        word
+        for number, line in spoken_lines(numbered_lines(text))
+        for word in split_words(without_tags(line), number)
     ]
     require(bool(words), f"{text} has no words to align.")
     require(

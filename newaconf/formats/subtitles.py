@@ -19,8 +19,11 @@ _TIME = r"(?:\d+:){1,3}\d+(?:[.,]\d+)?"
 _CUE_TIMES = re.compile(rf"\s*{_TIME}(?:\s*-+\s*>\s*{_TIME}|,{_TIME}\s*$)")
 _VTT_ASIDE = re.compile(r"(?:WEBVTT|NOTE|STYLE|REGION)(?:\s|$)")
 _BREAK = re.compile(r"<br\s*/?>|\\[Nnh]")
-# A reading aid with its text, a tag, a time inside a cue, or a style override.
-_MARKUP = re.compile(r"<rt>[^<]*|</?[A-Za-z][^<>]*>|<\d[\d:.]*>|\{\\[^{}]*\}")
+_TIME_IN_A_CUE = re.compile(r"<\d[\d:.]*>")
+# A reading aid with its text, a tag, a time, or a style override.
+_MARKUP = re.compile(rf"<rt>[^<]*|</?[A-Za-z][^<>]*>|{_TIME_IN_A_CUE.pattern}|\{{\\[^{{}}]*\}}")
+# The marks of a new speaker and of song, and a name in capitals.
+_CAPTION_MARKS = re.compile(r"^[\s-]*(?:>>+)?\s*[A-Z][A-Z\d .]{1,30}: |>>+|[♪♫]")
 _SPEAKER = re.compile(r"([^:]{1,40}): ")
 
 Line = tuple[int, str]
@@ -52,14 +55,17 @@ def spoken_lines(lines: Iterable[Line]) -> list[Line]:
     if not any(map(_CUE_TIMES.match, written.values())):
         return list(written.items())
     is_vtt = next(iter(written.values())).startswith("WEBVTT")
-    cues = [
-        (cue[0], _without_markup(" ".join(written[number].strip() for number in cue)))
-        for cue in _lines_of_cues(written, is_vtt)
-        if cue
-    ]
-    # SubRip has no mark for speakers, so their names stand before every cue.
-    names = [found[1] for _, text in cues if (found := _SPEAKER.match(text))]
-    if len(names) == len(cues) and len(set(names)) > 1:
+    is_rolling = any(map(_TIME_IN_A_CUE.search, written.values()))
+    cues, last_shown = [], ""
+    for cue in _lines_of_cues(written, is_vtt):
+        shown = {number: text for number in cue if (text := _without_markup(written[number]))}
+        # In rolling captions, a cue begins with the line that ended the one before.
+        rolls = is_rolling and next(iter(shown.values()), None) == last_shown
+        if fresh := list(shown)[rolls:]:
+            cues.append((fresh[0], " ".join(shown[number] for number in fresh)))
+            last_shown = shown[fresh[-1]]
+    # SubRip has no mark for speakers. A colon may also be a typed visarga, so one name alone proves nothing.
+    if len(cues) > 1 and all(_SPEAKER.match(text) for _, text in cues):
         return [(number, text.partition(": ")[2]) for number, text in cues]
     return cues
 
@@ -89,7 +95,8 @@ def _lines_of_cues(written: dict[int, str], is_vtt: bool) -> list[list[int]]:
 
 
 def _without_markup(text: str) -> str:
-    return html.unescape(_MARKUP.sub("", _BREAK.sub(" ", text))).replace(_WORD_JOINER, "").strip()
+    text = html.unescape(_MARKUP.sub("", _BREAK.sub(" ", text))).replace(_WORD_JOINER, "")
+    return _CAPTION_MARKS.sub("", text).strip()
 
 
 def _cues(segments: Sequence[Segment]) -> list[Segment]:

@@ -4,6 +4,8 @@ import math
 import mmap
 import os
 import struct
+from collections.abc import Container, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -13,7 +15,7 @@ from newaconf.errors import UserError
 from newaconf.lm.arpa import read_arpa
 from newaconf.lm.ngrams import SPECIAL_UNITS, UNKNOWN_ID, NGrams
 from newaconf.lm.tables import build_tables
-from newaconf.text.normalise import MAX_WORD_CHARACTERS
+from newaconf.text.normalise import MAX_WORD_CHARACTERS, within_reach
 
 _KENLM_MAGIC = b"mmap lm "
 _KENLM_UNIGRAM_COUNT = struct.Struct("=108xQ")  # Its place in the header.
@@ -63,10 +65,13 @@ class KenlmModel:
         return self._model.BaseScore(state, unit, after) * math.log(10), after
 
 
-def load_language_model(path: Path) -> LanguageModel:
+def load_language_model(path: Path, pieces: Container[str] = ()) -> LanguageModel:
+    """An ARPA file's words are respelt where a tokenizer's `pieces` lack a letter of ours."""
     with path.open("rb") as stream:
         is_binary = stream.read(len(_KENLM_MAGIC)) == _KENLM_MAGIC
     ngrams = None if is_binary else read_arpa(path)
+    if ngrams and pieces:
+        ngrams = replace(ngrams, vocabulary=_respelt(ngrams.vocabulary, pieces))
     try:
         model: LanguageModel = KenlmModel(path) if ngrams is None else TableModel(ngrams)
         # A search lists every beginning of each word.
@@ -77,6 +82,16 @@ def load_language_model(path: Path) -> LanguageModel:
         return model
     except UserError as error:
         raise UserError(f"Cannot use {path}: {error}") from None
+
+
+def _respelt(units: Sequence[str], pieces: Container[str]) -> list[str]:
+    """A unit stays as it is if another has its new spelling already."""
+    known, respelt = set(units), []
+    for unit in units:
+        spelling = within_reach(unit, pieces)
+        respelt.append(unit if spelling in known else spelling)
+        known.add(spelling)
+    return respelt
 
 
 def _stored_units(path: Path) -> list[str]:

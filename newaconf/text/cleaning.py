@@ -6,7 +6,7 @@ from typing import Self
 
 import regex
 
-from newaconf.text.normalise import EYELASH_RA, MAX_WORD_CHARACTERS, TextConfig, foreign_characters
+from newaconf.text.normalise import MAX_WORD_CHARACTERS, TextConfig, foreign_characters, within_reach
 from newaconf.text.tokenizer import TAG, WORD_START
 
 DANDA = "।"
@@ -40,8 +40,8 @@ class Spelling:
     def write(self, text: str) -> str:
         """The text as a training target, and in the model's letter case if it has only one."""
         text = self.config.normalise(text, self.pieces)
-        if self.config.normalisation > 1 and "र" in self.pieces and EYELASH_RA not in self.pieces:
-            text = text.replace(EYELASH_RA, "र")
+        if self.config.normalisation > 1:
+            text = within_reach(text, self.pieces)
         if self.alphabet and not any(map(str.isupper, self.alphabet)):
             return text.lower()
         if self.alphabet and not any(map(str.islower, self.alphabet)):

@@ -29,6 +29,7 @@ _TAG_TEXT = r"[^\[\]<>{}ŋ\u0250-\u02ff]{1,50}"
 _TAG = regex.compile(rf"\[{_TAG_TEXT}\]|\{{{_TAG_TEXT}\}}|<(?!\s){_TAG_TEXT}(?<!\s)>|%[A-Za-z_]+%")
 _JOINED_RA = regex.compile(r"र(?:\u094d+\u200d+|\u200d+\u094d+)(?=[क-ह])")
 _DOUBLED_MARK = regex.compile(r"([\p{Devanagari}&&\p{M}])\1+", regex.V1)
+_NASAL_BEFORE_ITS_VOWEL = regex.compile(r"(?<=[क-ह]\u093c?)([\u0901\u0902])([\u093e-\u094c])(?!\p{M})")
 # Each pair looks like its one character.
 _SPLIT_SIGNS = {"ाे": "ो", "ाै": "ौ", "ाॅ": "ॉ", "ाॆ": "ॊ", "ेा": "ो", "ैा": "ौ"}
 _SPLIT_LETTERS = {
@@ -62,15 +63,14 @@ class TextConfig:
         """A model whose `pieces` have only a keyboard's apostrophe goes on writing that."""
         is_current = self.normalisation > 1
         if is_current:
-            text = _JOINED_RA.sub(f"{EYELASH_RA}\u094d", _TAG.sub(" ", text))
+            text = _JOINED_RA.sub(f"{EYELASH_RA}\u094d", without_tags(text))
         # Joiners go first: one may hide a colon from its letter, or keep a nukta from composing.
         text = raw(_UNSPOKEN.sub("", _RESERVED.sub(" ", text)))
         text = _COLON_FOR_VISARGA.sub(VISARGA, text)
         if is_current:
             text = _mark_apostrophes(_unify_signs(text).replace("||", "॥").replace("|", "।"))
         text = raw(text if self.keep_punctuation else _PUNCTUATION.sub(" ", text))
-        own = next((each for each in APOSTROPHE + _KEYBOARD_APOSTROPHES if each in pieces), APOSTROPHE)
-        return text.replace(APOSTROPHE, own) if is_current else text
+        return text.replace(APOSTROPHE, _apostrophe_of(pieces)) if is_current else text
 
 
 def raw(text: str) -> str:
@@ -91,6 +91,18 @@ def normalise(text: str, *, keep_punctuation: bool = False) -> str:
     return TextConfig(keep_punctuation).normalise(text)
 
 
+def without_tags(text: str) -> str:
+    """A transcriber's notes, such as [noise], are not spoken."""
+    return _TAG.sub(" ", text)
+
+
+def within_reach(text: str, pieces: Container[str]) -> str:
+    """Normalised text as a tokenizer that lacks the eyelash ra or the apostrophe's letter writes it."""
+    if "र" in pieces and EYELASH_RA not in pieces:
+        text = text.replace(EYELASH_RA, "र")
+    return text.replace(APOSTROPHE, _apostrophe_of(pieces))
+
+
 def has_punctuation(text: str) -> bool:
     return _PUNCTUATION.search(text) is not None
 
@@ -100,12 +112,16 @@ def foreign_characters(texts: Iterable[str]) -> Counter[str]:
     return Counter(character for text in texts for character in _FOREIGN.findall(text))
 
 
+def _apostrophe_of(pieces: Container[str]) -> str:
+    return next((each for each in APOSTROPHE + _KEYBOARD_APOSTROPHES if each in pieces), APOSTROPHE)
+
+
 def _unify_signs(text: str) -> str:
     for table in (_SPLIT_SIGNS, _SPLIT_LETTERS):
         text = _DOUBLED_MARK.sub(r"\1", text)
         for split, whole in table.items():
             text = text.replace(split, whole)
-    return text
+    return _NASAL_BEFORE_ITS_VOWEL.sub(r"\2\1", text)
 
 
 def _mark_apostrophes(text: str) -> str:

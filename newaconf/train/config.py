@@ -143,6 +143,7 @@ class TrainConfig:
     intermediate_ctc_weight: float = 0.0
     tokenizer_type: TokenizerType = "bpe"
     keep_tokenizer: bool = False
+    replace_foreign_tokenizer: bool = True
     whisper_seconds: int | None = None
     best_by: Literal["cer", "wer"] = "cer"
     seed: int = 0

@@ -204,11 +204,11 @@ class Loop:
         return metrics
 
     def _score_start(self) -> None:
-        """On the heads that are being trained, if it has any of them."""
+        """On the heads that are being trained."""
         untouched, self.untouched = self.untouched, None
         if untouched and not self.progress.start:
             dev = self._score_dev(untouched.to(self.processes.device))
-            dev = {head: dev[head] for head in dev if head in self.model.heads} or dev
+            dev = {head: dev[head] for head in dev if head in self.model.heads}
             self.progress.start = {"epoch": 0, "step": 0, **_dev_metrics(dev)}
             logger.info("Before training: dev %s", _describe(dev))
 
@@ -272,8 +272,7 @@ class Loop:
             )
         elif summary.best_epoch == 0:
             logger.warning(
-                "No epoch beat the model that the run started from (dev CER %.2f), so %s is that model.%s",
-                summary.dev_cer,
+                "No epoch beat the model that the run started from, so %s is that model.%s",
                 folder.model,
                 "" if self.cached else f" The best epoch is in {folder.best}.",
             )

@@ -238,7 +238,7 @@ class RunFolder:
         defaults = stored.get("defaults", {} if inputs.get("pretrained model") else _FIRST_SCRATCH_DEFAULTS)
         both = [stored["settings"], defaults]
         if stored["format_version"] == 1:
-            both = list(map(from_format_1, both))
+            both = [{"replace_foreign_tokenizer": False} | from_format_1(each) for each in both]
         # Rebuilt, so that a setting added since the run began takes the value that leaves it switched off.
         built = (settings.build(TrainConfig, each, self._identity) for each in both)
         return Settings(*built), inputs

@@ -14,7 +14,7 @@ from newaconf.model.config import Head, ModelConfig
 from newaconf.model.network import Model
 from newaconf.model.whisper import Whisper
 from newaconf.settings import require
-from newaconf.text.tokenizer import Tokenizer, train_tokenizer, warn_of_foreign_characters
+from newaconf.text.tokenizer import UNKNOWN, Tokenizer, train_tokenizer, warn_of_foreign_characters
 from newaconf.train.config import TrainConfig
 from newaconf.train.ctc_task import CtcTask
 from newaconf.train.task import Task
@@ -43,8 +43,8 @@ def starting_task(
 
 
 def untouched_task(task: Task, pretrained: AcousticModel | None) -> Task | None:
-    """The model that `task` has to beat, with its own tokenizer and heads, if it can write at all."""
-    if not (pretrained and pretrained.heads):
+    """The model that `task` has to beat, with its own tokenizer and heads, if it has a wanted head."""
+    if not (pretrained and set(pretrained.heads) & set(task.model.heads)):
         return None
     return type(task)(pretrained, replace(task.config, whisper_seconds=None))
 
@@ -53,7 +53,7 @@ def starting_model(
     texts: Sequence[str], config: TrainConfig, pretrained: CtcModel | None, tokenizer_path: Path | None
 ) -> CtcModel:
     """A new or pretrained model whose tokenizer can spell all the training `texts`."""
-    if pretrained and pretrained.heads and (config.keep_tokenizer or not tokenizer_path):
+    if pretrained and pretrained.heads and _keeps_tokenizer(pretrained, texts, config, tokenizer_path):
         if tokenizer_path:
             logger.warning("Not using %s: keep_tokenizer keeps the pretrained model's own.", tokenizer_path)
         chosen = pretrained.tokenizer
@@ -80,3 +80,14 @@ def starting_model(
             "Dropping the danda head, since its encoder will change. `newaconf danda` fits a new one."
         )
     return pretrained.adapted(tokenizer, config.text, heads, config.transducer)
+
+
+def _keeps_tokenizer(model: CtcModel, texts: Sequence[str], config: TrainConfig, given: Path | None) -> bool:
+    if config.keep_tokenizer or given or not config.replace_foreign_tokenizer:
+        return config.keep_tokenizer or not given
+    alphabet = set("".join(set(model.tokenizer.pieces) - {UNKNOWN}).casefold())
+    letters = [each for text in texts for each in config.text.normalise(text).casefold() if each.isalpha()]
+    is_foreign = 2 * sum(each in alphabet for each in letters) < len(letters)
+    if is_foreign:
+        logger.info("Learning a new tokenizer, since the model's lacks most of the transcripts' letters.")
+    return not is_foreign

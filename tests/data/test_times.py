@@ -127,3 +127,15 @@ def test_a_table_may_mark_only_its_test_rows(cli, shop):
     assert ([row["offset"] for row in shop.rows("test")], len(shop.rows())) == ([0, 1], 9)
     rows[2]["split"] = "train"
     assert "all.csv:5: other rows have a split" in cli("prepare", write(shop, "csv", rows), shop.out).err
+
+
+@pytest.mark.parametrize(
+    ("names", "scale"), [(("start_ms", "end_ms"), 1000), (("Begin Time - ss.msec", "End Time - ss.msec"), 1)]
+)
+@pytest.mark.parametrize("is_cut_already", [False, True])
+def test_unread_times_are_passed_over_only_if_the_files_are_cut(cli, shop, names, scale, is_cut_already):
+    for number, (_, length) in enumerate(SPANS):
+        shop.audio(f"{number}.wav", length if is_cut_already else 12)
+    rows = [dict(zip(names, (scale * a, scale * (a + b)), strict=True)) for a, b in SPANS]
+    done = cli("prepare", write(shop, "csv", rows, "{}.wav"), shop.out)
+    assert (done.status, "is not read as a time" in done.err) == ((0, False) if is_cut_already else (1, True))

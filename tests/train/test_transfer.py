@@ -5,7 +5,7 @@ import newaconf
 from newaconf.model.config import TransducerConfig
 from newaconf.recognizer import Recognizer
 from newaconf.text.tokenizer import Tokenizer
-from newaconf.train.config import load_config
+from newaconf.train.config import TrainConfig, load_config
 from newaconf.train.start import starting_model
 from tests.helpers import RATE, read_jsonl, tiny_model
 
@@ -53,3 +53,11 @@ def test_the_papers_preset_keeps_the_tokenizer_and_either_gains_what_it_lacks(tm
         ["कळ।"], load_config(preset, fine_tuning=True), tiny_model(), tmp_path / "new.model"
     )
     assert model.tokenizer.pieces == ("<unk>", *pieces)
+
+
+@pytest.mark.parametrize(("text", "is_kept"), [("कख गम a", True), ("thi thuŋɛ क", False)])
+def test_a_tokenizer_is_kept_unless_it_is_for_another_script(text, is_kept):
+    source = tiny_model()
+    pieces = starting_model([text], TrainConfig(), source, None).tokenizer.pieces
+    assert (pieces[: len(source.tokenizer)] == source.tokenizer.pieces) == is_kept
+    assert set(text.replace(" ", "")) <= set(pieces)

@@ -23,21 +23,20 @@ class System:
     lm_weight: float | None = None
     word_bonus: float | None = None
     unseen_cost: float | None = None
-    blank_penalty: float | None = None
 
     def __post_init__(self) -> None:
         settings.require(bool(self.model and self.name.strip()), "the model and its name cannot be empty.")
         settings.require_at_least(1, self, "beam")
-        settings.require_at_least(0, self, "lm_weight", "unseen_cost", "blank_penalty")
+        settings.require_at_least(0, self, "lm_weight", "unseen_cost")
         settings.require(
-            self.lm is not None or self.search_options.keys() <= {"beam", "blank_penalty"},
+            self.lm is not None or self.search_options.keys() <= {"beam"},
             "a language model's weights mean nothing without one. Add lm=FILE.",
         )
 
     @property
     def search_options(self) -> dict[str, Any]:
         """What was chosen of `Recognizer.beam_search`'s options."""
-        names = ("lm", "beam", "lm_weight", "word_bonus", "unseen_cost", "blank_penalty")
+        names = ("lm", "beam", "lm_weight", "word_bonus", "unseen_cost")
         return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
 

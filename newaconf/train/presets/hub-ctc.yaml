@@ -1,5 +1,6 @@
 # The default when --init is a model that transformers' AutoModelForCTC loads, or its pre-trained encoder.
 tokenizer_type: char
+replace_foreign_tokenizer: false
 dropout: 0.1
 
 batch_seconds: 30
