@@ -35,7 +35,7 @@ _PAUSE_SHAPE = np.hanning(13)
 
 @dataclass(frozen=True, slots=True)
 class _Phrase:
-    """`peak` is its highest level in dB, and `held` the highest that lasts. `sure` frames are surely speech."""
+    """`peak` is its highest level in dB, `held` the highest that lasts, and `sure` a count of frames."""
 
     start: int
     stop: int
