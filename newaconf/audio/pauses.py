@@ -35,7 +35,10 @@ _PAUSE_SHAPE = np.hanning(13)
 
 @dataclass(frozen=True, slots=True)
 class _Phrase:
-    """`peak` is its highest level in dB, `held` the highest that lasts, and `sure` a count of frames."""
+    """`peak` is its highest level in dB, and `held` the highest that lasts.
+
+    `sure` is how many of its frames are surely speech.
+    """
 
     start: int
     stop: int

@@ -117,7 +117,7 @@ class UnfreezeConfig:
         require_at_most(_MAX_EPOCHS, self, "epochs")
 
 
-# A run's stored settings lack any that came later. So a new one defaults to off here, and a preset sets it.
+# A run's stored settings lack any that came later. So a new one defaults to off, or `RunFolder` migrates it.
 @dataclass(frozen=True)
 class TrainConfig:
     """The defaults are for fine-tuning. `frontend` and `encoder` shape a model made from scratch,

@@ -76,4 +76,5 @@ def test_fine_tuning_kriti_drops_its_danda_head_and_its_late_start(cli, shared, 
     assert "Dropping the danda head" in cli("train", *inputs, "--out", tmp_path / "exp", *options).err
     model = load_model(tmp_path / "exp/checkpoints/best")
     assert (model.danda_head, model.config.heads) == (None, heads)
+    assert load_model(tmp_path / "exp/model").heads == heads  # A start that lacks the head is no rival.
     assert not model.transducer or model.config.transducer.start == "zeros"

@@ -284,7 +284,7 @@ def test_saves_follow_the_clock_and_a_kill_between_two_files_loses_no_best_epoch
 
 
 @pytest.mark.parametrize(
-    "options", [[], ["--tokenizer", "new.model"], ["--head", "rnnt"], ["--max-hours", 0]]
+    "options", [[], ["--tokenizer", "new.model"], ["--head", "hybrid"], ["--max-hours", 0]]
 )
 def test_a_start_that_no_epoch_beats_is_delivered_as_it_was(train, cli, work, shared, options):
     data = shared / "data/slr43"
