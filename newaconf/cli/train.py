@@ -1,6 +1,8 @@
 """The command that trains."""
 
 import logging
+import os
+import sys
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -68,8 +70,12 @@ def train(
             device=device,
             overwrite=overwrite,
         )
-    # torchrun would take any status but 0 for a crash.
-    if summary and summary.skipped_clips and not is_torchelastic_launched():
+    if is_torchelastic_launched():
+        # torchrun takes any status but 0 for a crash, and gloo's threads can abort Python's own shutdown.
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(0)
+    if summary and summary.skipped_clips:
         raise SystemExit(SOME_CLIPS_FAILED)
 
 
