@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -110,7 +110,7 @@ def _drop_notes(rows: Sequence[_Row]) -> None:
     timed = [row for row in doubtful if _is_time(row.value("start"))]
     if len({(row.path, _number(row.value("start"))) for row in timed}) > len({row.path for row in timed}):
         return
-    if not any(map(_fits_its_file, sorted(timed, key=lambda row: _number(row.value("start")))[-_PROBES:])):
+    if not _one_that_fits(timed):
         for row in doubtful:
             row.names.pop("start", None)
             row.names.pop("end", None)
@@ -125,11 +125,19 @@ def _refuse_unread_times(rows: Sequence[_Row]) -> None:
     if not (start and end):
         return
     per_second = 1000 if _IN_MILLISECONDS.search(column_key(start)) else 1
-    timed = [row for row in rows if _number(row.cells.get(start)) > 0]
-    for row in sorted(timed, key=lambda row: _number(row.cells[start]))[-_PROBES:]:
-        seconds = {name: _number(row.cells.get(name)) / per_second for name in (start, end)}
-        if _fits_its_file(_Row(row.where, row.path, seconds, {"start": start, "end": end})):
-            raise UserError(f"{row.where}: '{start}' is not read as a time. {_NAME_THE_TIMES}.")
+
+    def in_seconds(row: _Row) -> _Row:
+        cells = {name: _number(row.cells.get(name)) / per_second for name in (start, end)}
+        return _Row(row.where, row.path, cells, {"start": start, "end": end})
+
+    if found := _one_that_fits(row for row in map(in_seconds, rows) if row.value("start") > 0):
+        raise UserError(f"{found.where}: '{start}' is not read as a time. {_NAME_THE_TIMES}.")
+
+
+def _one_that_fits(timed: Iterable[_Row]) -> _Row | None:
+    """Only the rows that start latest are tried, since each opens its file."""
+    latest = sorted(timed, key=lambda row: _number(row.value("start")))[-_PROBES:]
+    return next(filter(_fits_its_file, latest), None)
 
 
 def _fits_its_file(row: _Row) -> bool:

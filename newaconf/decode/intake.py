@@ -65,11 +65,12 @@ class Intake:
         ):
             return [_whole_job(number, read, self._rate)]
         activity = find_speech(read, self._rate)
+        if is_one_utterance(activity):
+            return [_whole_job(number, read, self._rate)]
+        jobs = list(self._cut(number, read, activity))
         # Whoever marked a stretch of a recording heard speech there, even if the VAD does not.
         is_marked = isinstance(audio, Clip) and audio.duration is not None and read.any()
-        if is_one_utterance(activity) or (is_marked and not plan_windows(activity, _WINDOW_SECONDS, 0)):
-            return [_whole_job(number, read, self._rate)]
-        return list(self._cut(number, read, activity))
+        return [_whole_job(number, read, self._rate)] if is_marked and not jobs[0].window else jobs
 
     def _long(self, number: int, audio: Audio) -> Iterator[Job]:
         try:

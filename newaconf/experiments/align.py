@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from newaconf.audio.read import Clip
+from newaconf.data.corpora.annotated import is_annotated
 from newaconf.data.manifest import audio_filepath, channel_field, check_manifest_output, is_manifest
 from newaconf.decode.alignment.clips import AlignedClip, align_words
 from newaconf.decode.alignment.hearing import listen
@@ -26,7 +27,6 @@ MAX_WORDS = 100_000
 REASONS = ("low_score", "words_not_found", "unsure_cut", "unchecked", "too_long", "untranscribed")
 
 # The times and tags of these would be aligned as words.
-_ANNOTATIONS = (".eaf", ".textgrid")
 _OTHER_MARKUP = (".ass", ".dfxp", ".html", ".lrc", ".rtf", ".smi", ".ssa", ".sub", ".trs", ".ttml", ".xml")
 
 Row = dict[str, Any]
@@ -97,7 +97,7 @@ def read_words(text: Path) -> list[WrittenWord]:
     cure = "Give the transcript as plain text, or as SRT, WebVTT or SBV subtitles."
     require(not is_manifest(text), f"{text} is a manifest. {cure}")
     require(
-        text.suffix.lower() not in _ANNOTATIONS,
+        not is_annotated(text),
         f"{text} has its own times, so `newaconf prepare` can cut it as it is. Or else: {cure}",
     )
     require(text.suffix.lower() not in _OTHER_MARKUP, f"{text} is in a format that is not read. {cure}")

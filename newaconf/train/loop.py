@@ -92,15 +92,13 @@ class Loop:
 
     def _find_place(self) -> None:
         """Keep to the epoch, even if it now has other steps because other clips can be used."""
-        progress, counts = (
-            self.progress,
-            [count for each in self.stages for count in each.schedule.epoch_steps],
-        )
+        progress = self.progress
+        counts = [count for each in self.stages for count in each.schedule.epoch_steps]
         if (done := len(progress.epochs)) < len(counts):
             progress.losses = progress.losses[: counts[done] - 1]
         if (step := sum(counts[:done]) + len(progress.losses)) != progress.step:
             logger.warning(
-                "Other clips can be used than when this run began. It now has %d steps.", sum(counts)
+                "Other clips can be used than when this run began. It now has %d steps.", self.total_steps
             )
             progress.step = step
 

@@ -70,7 +70,7 @@ def train(
 
     `config` and `changes` are the command's --config and --set. What a `TrainConfig` leaves at its
     default is the default of the model's family.
-    Without `tokenizer`, a run from `init` keeps that model's and a run from scratch learns its own.
+    Without `tokenizer`, a run keeps that of `init`, or learns one if there is none for its script.
     `noise` is a folder of recordings, which augmentation then adds in place of Gaussian noise.
     """
     deadline = math.inf if max_hours is None else time.monotonic() + 3600 * max_hours

@@ -83,8 +83,10 @@ def starting_model(
 
 
 def _keeps_tokenizer(model: CtcModel, texts: Sequence[str], config: TrainConfig, given: Path | None) -> bool:
-    if config.keep_tokenizer or given or not config.replace_foreign_tokenizer:
-        return config.keep_tokenizer or not given
+    if given:
+        return config.keep_tokenizer
+    if config.keep_tokenizer or not config.replace_foreign_tokenizer:
+        return True
     alphabet = set("".join(set(model.tokenizer.pieces) - {UNKNOWN}).casefold())
     letters = [each for text in texts for each in config.text.normalise(text).casefold() if each.isalpha()]
     is_foreign = 2 * sum(each in alphabet for each in letters) < len(letters)
