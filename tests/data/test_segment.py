@@ -29,7 +29,7 @@ def test_rows_find_their_samples_and_a_bad_file_costs_the_others_nothing(cli, tm
     assert read_jsonl(out) == [
         {
             "audio_filepath": "../raw/खँ 1.flac",
-            "offset": pytest.approx(start - 0.15, abs=0.1),
+            "offset": pytest.approx(start - 0.2, abs=0.05),
             "duration": pytest.approx(seconds + 0.35, abs=0.1),
         }
         for start, seconds in ((2, 3), (12, 4))
@@ -49,7 +49,7 @@ def test_a_row_is_cut_within_its_own_span_and_loses_its_text(cli, tmp_path, reco
     assert read_jsonl(tmp_path / "out.jsonl") == [
         {
             "audio_filepath": "raw/खँ 1.flac",
-            "offset": pytest.approx(11.85, abs=0.1),
+            "offset": pytest.approx(11.8, abs=0.05),
             "duration": pytest.approx(4.35, abs=0.1),
             "speaker": "A",
         }
