@@ -12,6 +12,7 @@ from newaconf.utils.errors import UserError, first_line
 logger = logging.getLogger(__name__)
 
 _GPU_ADVICE = "If this torch has no kernels for it, take a newer GPU (on Kaggle, a T4) or a torch that has."
+_FIRST_CUDA_GENERATION_WITH_BF16 = 8
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:
@@ -43,6 +44,16 @@ def describe_device(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     return f"CPU ({torch.get_num_threads()} threads)" if device.type == "cpu" else str(device)
+
+
+def has_fast_bf16(device: torch.device) -> bool:
+    """Whether the device multiplies in bfloat16 natively. Elsewhere torch emulates it, which is slow."""
+    if device.type == "cuda":
+        # torch.cuda.is_bf16_supported() would say yes on a T4, which only emulates it.
+        return torch.cuda.get_device_capability(device)[0] >= _FIRST_CUDA_GENERATION_WITH_BF16
+    # Every CPU with AMX has these instructions too, and oneDNN uses AMX only if it finds both.
+    has_instructions = torch.cpu._is_avx512_bf16_supported()
+    return device.type == "cpu" and torch.backends.mkldnn.is_available() and has_instructions
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 import newaconf
 from newaconf.decode import batched_search, ctc_beam_compiled, decode_greedily
 from newaconf.inference import Recognizer
-from newaconf.model import TransducerConfig, load_model, pad, save_model
+from newaconf.model import TransducerConfig, has_fast_bf16, load_model, pad, save_model
 from newaconf.text import Tokenizer
 from tests.decode.searches import PIECES, tiny_lm
 from tests.helpers import RATE, bursts, tiny_model
@@ -115,3 +115,10 @@ def test_attention_scores_past_the_range_of_fp16_give_what_fp32_gives(models, fa
         found = model.encode(*audio).frames
     assert expected.isfinite().all()
     torch.testing.assert_close(found, expected, atol=0.05, rtol=0)
+
+
+@pytest.mark.parametrize("is_new", [False, True])
+def test_bf16_is_fast_only_where_it_is_native(monkeypatch, is_new):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 0) if is_new else (7, 5))
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: is_new)
+    assert [has_fast_bf16(torch.device(name)) for name in ("cuda", "cpu", "mps")] == [is_new, is_new, False]
