@@ -1,8 +1,7 @@
 """`plain_search` for a GPU: a batch of clips, in tensors of fixed shape that never leave the device."""
 
-import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -11,15 +10,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from newaconf.decode.base import SearchResult, SearchSettings
 from newaconf.decode.ctc_beam import TopSymbols
+from newaconf.decode.cuda_graphs import GraphedStep
 from newaconf.decode.fusion_tables import FusionTables, Texts
-from newaconf.utils.errors import first_line
-
-logger = logging.getLogger(__name__)
-
-Step = Callable[[], None]
-
-# A capture that has failed will fail again, and each failure may leave torch's own state untidy.
-_cannot_capture: set[torch.device] = set()
 
 
 def batched_search(
@@ -27,7 +19,9 @@ def batched_search(
 ) -> list[list[SearchResult]]:
     """The `n_best` texts of each clip, best first."""
     beams = CtcBeams(clips, tables, settings)
-    _repeat(beams.step, len(beams.symbols), tables.closes.device)
+    step = GraphedStep(beams.step, tables.closes.device)
+    for _ in range(len(beams.symbols)):
+        step()
     return beams.best(n_best)
 
 
@@ -109,32 +103,3 @@ def _merge(hashes: Tensor, probabilities: Tensor) -> tuple[Tensor, Tensor]:
     ordered, sources = hashes.sort()
     places = torch.searchsorted(ordered, hashes)
     return torch.zeros_like(probabilities).scatter_add_(-1, places, probabilities), sources
-
-
-def _repeat(step: Step, times: int, device: torch.device) -> None:
-    """Run `step`, which works in place on tensors of `device`, from a CUDA graph where that can be done.
-
-    A graph saves launching each of the step's many small kernels.
-    """
-    step()  # Whatever its kernels set up on first use is then out of the way of the capture.
-    if device.type == "cuda" and times > 1 and device not in _cannot_capture:
-        try:
-            step = _capture(step, device)
-        except RuntimeError as error:  # A capture records kernels and runs none, so the state is as it was.
-            _cannot_capture.add(device)
-            reason = first_line(error)
-            logger.warning("CUDA graph capture failed, so the search runs more slowly without it: %s", reason)
-    for _ in range(times - 1):
-        step()
-
-
-def _capture(step: Step, device: torch.device) -> Step:
-    graph = torch.cuda.CUDAGraph()
-    # The outer stream context puts the stream back even if the graph's own exit fails.
-    with (
-        torch.cuda.device(device),
-        torch.cuda.stream(torch.cuda.current_stream()),
-        torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"),
-    ):
-        step()
-    return graph.replay

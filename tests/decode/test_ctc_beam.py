@@ -1,12 +1,9 @@
 import math
 import re
-import subprocess
-import sys
 from collections import defaultdict
 from dataclasses import replace
 from functools import cache
 from itertools import groupby, product
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -29,7 +26,7 @@ from newaconf.lm.arpa_writer import write_arpa
 from newaconf.lm.estimate import estimate
 from newaconf.lm.query import load_language_model
 from tests.decode.searches import PIECES, WORDS, assert_n_best, exhaustive, tiny_lm
-from tests.helpers import RATE, ROOT, tiny_model
+from tests.helpers import RATE, tiny_model
 
 WIDE = SearchSettings(beam=4096, lm_weight=0.7, word_bonus=0.9, unseen_cost=1.3, margin=80)
 BLANK = len(PIECES)
@@ -185,41 +182,3 @@ def test_a_step_never_reads_a_value_back_from_its_device(tmp_path):
     beams.step()
     after = [*beams.texts, *(each for each in vars(beams).values() if isinstance(each, Tensor))]
     assert list(map(id, after)) == list(map(id, tensors))  # A replayed graph can only write in place.
-
-
-@pytest.mark.parametrize("capture_works", [True, False])
-def test_every_step_runs_once_whether_or_not_capture_works(monkeypatch, caplog, capture_works):
-    calls = []
-
-    def capture(step, device):
-        if not capture_works:
-            raise RuntimeError("CUDA driver version is insufficient")
-        return lambda: calls.append("replayed")
-
-    monkeypatch.setattr(ctc_beam_batched, "_capture", capture)
-    monkeypatch.setattr(ctc_beam_batched, "_cannot_capture", set())
-    ctc_beam_batched._repeat(lambda: calls.append("eager"), 3, torch.device("cuda"))
-    assert calls == ["eager", *["replayed" if capture_works else "eager"] * 2]
-    assert ("capture failed" in caplog.text) != capture_works
-
-
-def search_on_a_gpu(folder, sabotaged):
-    torch.manual_seed(0)
-    search = tiny_search(tiny_lm(Path(folder), "words"), replace(UNTUNED["ctc"], beam=8))
-    clips = [search.prepare_clip(torch.randn(20, BLANK + 1).log_softmax(-1)).frames]
-    if sabotaged:
-        step = ctc_beam_batched.CtcBeams.step
-        ctc_beam_batched.CtcBeams.step = lambda self: (self.frame.item(), step(self))
-    assert_same(search, on_cuda(search, clips, 2), plain(search, clips, 2))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("sabotaged", [False, True])
-def test_on_a_gpu_capture_works_and_a_real_failure_falls_back(tmp_path, sabotaged):
-    """In a process of its own, so that a broken capture cannot spoil the other tests."""
-    code = (
-        f"from tests.decode.test_ctc_beam import search_on_a_gpu as run; run({str(tmp_path)!r}, {sabotaged})"
-    )
-    done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert ("capture failed" in done.stderr) == sabotaged
