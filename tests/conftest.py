@@ -1,4 +1,5 @@
 import gc
+import inspect
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +9,7 @@ import pytest
 from newaconf.audio import Clip, read_audio
 from newaconf.cli import main
 from tests.helpers import RATE, ROOT, read_jsonl
+from tests.pretend_gpu import run_in_fork
 
 # Going through torch's and transformers' objects again and again takes the collector a tenth of the run.
 gc.set_threshold(50_000)
@@ -17,6 +19,16 @@ def pytest_collection_modifyitems(items):
     """The longest files come first, so that no core is left idle at the end."""
     items.sort(key=lambda item: item.path.parent.name not in ("recipes", "port", "train"))
     gc.freeze()
+
+
+def pytest_pyfunc_call(pyfuncitem):
+    """A test that needs the pretend GPU gets a process of its own, so that no other test sees the device."""
+    if not pyfuncitem.get_closest_marker("pretend_gpu"):
+        return None
+    arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.obj).parameters}
+    if failure := run_in_fork(lambda: pyfuncitem.obj(**arguments)):
+        pytest.fail(failure, pytrace=False)
+    return True
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -18,6 +18,7 @@ from newaconf.text import Tokenizer
 ROOT = Path(__file__).resolve().parent.parent
 RATE = 16_000
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+GPUS = [pytest.param("pretend", marks=pytest.mark.pretend_gpu), pytest.param("cuda", marks=pytest.mark.gpu)]
 TINY_ENCODER = {"layers": 2, "width": 32, "heads": 2, "kernel_size": 7, "subsampling_channels": 4}
 TONES = {"क": 300, "ख": 700, "ग": 1400, "म": 2600}
 

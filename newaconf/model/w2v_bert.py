@@ -163,7 +163,7 @@ class W2vBert(CtcModel):
 
     @classmethod
     def preset(cls, device: torch.device) -> str:
-        return "frozen-then-tuned" if device.type == "cuda" else "frozen"
+        return "frozen" if device.type == "cpu" else "frozen-then-tuned"
 
     @property
     def parts(self) -> EncoderParts:

@@ -244,7 +244,7 @@ class Dataset(ABC):
     ) -> Iterator[MicroBatches]:
         """Yield the batches of each step that a `Schedule` has planned, loaded while the one before runs."""
         load = partial(self._load_step, epoch, processes)
-        if processes.device.type == "cuda":
+        if processes.device.type != "cpu":
             return read_ahead(load, planned, _LOADING_THREADS_FOR_A_GPU)
         # On a CPU, a second thread must not compute with torch, as cached items do. OpenMP would count more
         # threads than cores, and put the step's own to sleep between operations.
