@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -22,10 +22,11 @@ _WARMUP_SHARE = 0.1
 _LEARNING_RATE_TIMES_WIDTH = 0.1
 
 _MUON_MOMENTUM = 0.95
-_NEWTON_SCHULZ_STEPS = 5
+_NEWTON_SCHULZ_ROUNDS = (2, 3)  # Five steps in all.
 _NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 # The root mean square of a typical AdamW update. Muon matches it, so that both share one learning rate.
 _ADAMW_UPDATE_SIZE = 0.2
+_VALUES_IN_A_CORES_CACHE = 1 << 17
 
 
 class Schedule:
@@ -72,7 +73,7 @@ class Schedule:
         return final + (self.peak_rate - final) * left
 
 
-def make_optimizers(model: AcousticModel, config: OptimizerConfig) -> list[Optimizer]:
+def make_optimizers(model: AcousticModel, config: OptimizerConfig, precision: str) -> list[Optimizer]:
     """Return AdamW for the weights that learn, and Muon for the layers' matrices if the settings name it."""
     matrices = _layer_matrices(model) if config.name == "muon" else set()
     others, matrices_by_shape = [], defaultdict(list)
@@ -88,7 +89,8 @@ def make_optimizers(model: AcousticModel, config: OptimizerConfig) -> list[Optim
     ]
     if matrices_by_shape:
         groups = [{"params": group} for group in matrices_by_shape.values()]
-        optimizers.append(Muon(groups, lr=0.0, weight_decay=config.weight_decay))
+        dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+        optimizers.append(Muon(groups, lr=0.0, weight_decay=config.weight_decay, dtype=dtype))
     return optimizers
 
 
@@ -108,7 +110,7 @@ def step_optimizer(optimizer: Optimizer, learning_rate: float, skip: Tensor) -> 
 
 
 class Muon(Optimizer):
-    """Muon (Jordan et al., 2024): momentum whose update is made nearly orthogonal.
+    """Muon (Jordan et al., 2024): momentum whose update is made nearly orthogonal, in `dtype`.
 
     torch has one too, but it takes each matrix alone and in bfloat16, which most CPUs and a T4 only emulate.
     Here the matrices of a group share their shape, and are taken together. Like a fused optimizer, it does
@@ -117,36 +119,71 @@ class Muon(Optimizer):
 
     found_inf = torch.tensor(0.0)
 
-    def __init__(self, groups: Iterable[dict[str, Any]], lr: float, weight_decay: float) -> None:
+    def __init__(
+        self,
+        groups: Iterable[dict[str, Any]],
+        lr: float,
+        weight_decay: float,
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
         super().__init__(groups, {"lr": lr, "weight_decay": weight_decay})
+        self._dtype = dtype
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
-        taken = 1 - self.found_inf  # Every change is multiplied by this.
         for group in self.param_groups:
             matrices = group["params"]
-            gradients = torch.stack([matrix.grad for matrix in matrices]).nan_to_num_(0, 0, 0)
-            momenta = torch.stack([self._momentum(matrix) for matrix in matrices])
-            momenta.lerp_(gradients, (1 - _MUON_MOMENTUM) * taken)
-            nesterov = gradients.lerp_(momenta, _MUON_MOMENTUM).mul_(taken)
-            updates = _orthogonalise(nesterov) * (_ADAMW_UPDATE_SIZE * max(matrices[0].shape) ** 0.5)
-            updates.add_(torch.stack(matrices), alpha=group["weight_decay"]).mul_(group["lr"] * taken)
-            for matrix, momentum, update in zip(matrices, momenta, updates, strict=True):
-                self.state[matrix]["momentum"] = momentum
-                matrix.sub_(update)
+            at_once = len(matrices)
+            if matrices[0].is_cpu:
+                at_once = torch.get_num_threads() * math.ceil(_VALUES_IN_A_CORES_CACHE / matrices[0].numel())
+            for start in range(0, len(matrices), at_once):
+                self._update(matrices[start : start + at_once], group["lr"], group["weight_decay"])
+
+    def _update(self, matrices: list[Tensor], rate: float, weight_decay: float) -> None:
+        taken = 1 - self.found_inf  # Every change is multiplied by this.
+        gradients = torch.stack([cast(Tensor, matrix.grad) for matrix in matrices]).nan_to_num_(0, 0, 0)
+        momenta = torch.stack([self._momentum(matrix) for matrix in matrices])
+        momenta.lerp_(gradients, (1 - _MUON_MOMENTUM) * taken)
+        for matrix, momentum in zip(matrices, momenta, strict=True):
+            self.state[matrix]["momentum"] = momentum
+        updates = _orthogonalise(gradients.lerp_(momenta, _MUON_MOMENTUM), self._dtype)
+        updates *= rate * _ADAMW_UPDATE_SIZE * max(matrices[0].shape) ** 0.5 * taken
+        torch._foreach_mul_(matrices, 1 - rate * weight_decay * taken)
+        torch._foreach_sub_(matrices, updates.unbind())
 
     def _momentum(self, matrix: Tensor) -> Tensor:
         state = self.state[matrix]
         return state["momentum"] if state else torch.zeros_like(matrix)
 
 
-def _orthogonalise(matrices: Tensor) -> Tensor:
+def _orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
     """Bring the singular values of each of [count, rows, columns] near to one."""
-    if matrices.shape[1] > matrices.shape[2]:
-        return _orthogonalise(matrices.mT).mT
-    linear, cubic, quintic = _NEWTON_SCHULZ_COEFFICIENTS
-    x = matrices / torch.linalg.matrix_norm(matrices, keepdim=True).clamp(min=1e-7)
-    for _ in range(_NEWTON_SCHULZ_STEPS):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic), x, beta=linear)
-    return x
+    x = (matrices / torch.linalg.matrix_norm(matrices, keepdim=True).clamp(min=1e-7)).to(dtype)
+    # Taking steps together saves work on an oblong matrix. It also magnifies rounding errors, beyond what
+    # bfloat16 can bear with these rounds, or TF32 with longer ones.
+    together = dtype == torch.float32 and max(x.shape[1:]) >= 2 * min(x.shape[1:])
+    for steps in _NEWTON_SCHULZ_ROUNDS if together else [1] * sum(_NEWTON_SCHULZ_ROUNDS):
+        x = _newton_schulz(x, steps)
+    return x.to(matrices.dtype)
+
+
+def _newton_schulz(x: Tensor, steps: int) -> Tensor:
+    """Each step multiplies x by a polynomial of its Gram matrix, the smaller of x xᵀ and xᵀ x.
+
+    The next Gram matrix follows from that polynomial, so x itself is multiplied only once, by their product.
+    """
+    is_tall = x.shape[1] > x.shape[2]
+    gram = x.mT @ x if is_tall else x @ x.mT
+    product = factor = _polynomial(gram)
+    for _ in range(steps - 1):
+        gram = factor @ gram @ factor
+        factor = _polynomial(gram)
+        product = product @ factor
+    return x @ product if is_tall else product.mT @ x
+
+
+def _polynomial(gram: Tensor) -> Tensor:
+    constant, linear, quadratic = _NEWTON_SCHULZ_COEFFICIENTS
+    result = torch.baddbmm(gram, gram, gram, beta=linear, alpha=quadratic)
+    result.diagonal(dim1=1, dim2=2).add_(constant)
+    return result

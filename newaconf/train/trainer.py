@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from newaconf.model import MaskedBatchNorm, describe_device
+from newaconf.model import MaskedBatchNorm, describe_device, has_fast_bf16
 from newaconf.scoring import Scores, score
 from newaconf.train.cache import CachedDataset
 from newaconf.train.checkpoints import Checkpointer
@@ -34,7 +34,8 @@ logger = logging.getLogger(__name__)
 _MAX_SKIPPED_STEPS_IN_A_ROW = 30
 _DEV_CLIPS_AT_ONCE = 256
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_FIRST_CUDA_GENERATION_WITH_BF16 = 8
+# On a CPU, bf16 speeds up only the matrix products. In a smaller network, casting would cost what they gain.
+_MIN_PARAMETERS_FOR_BF16_ON_A_CPU = 5_000_000
 
 
 @dataclass(frozen=True)
@@ -214,7 +215,7 @@ class Trainer:
         seconds = stage.dataset.seconds(0)
         logger.info(
             "Training %s parameters on %d clips (%.2f h) for %d epochs (%d steps), on %s in %s.",
-            f"{sum(weight.numel() for weight in self.task.parameters() if weight.requires_grad):,}",
+            f"{self.train_step.parameter_count:,}",
             len(seconds),
             sum(seconds) / 3600,
             stage.schedule.epochs,
@@ -339,8 +340,10 @@ class TrainStep:
 
     def __init__(self, task: Task, processes: Processes) -> None:
         self.task, self.processes = task, processes
-        self.precision = choose_precision(task.config.precision, processes.device)
-        self.optimizers = make_optimizers(task.model, task.config.optimiser)
+        self._weights = [weight for weight in task.parameters() if weight.requires_grad]
+        self.parameter_count = sum(weight.numel() for weight in self._weights)
+        self.precision = choose_precision(task.config.precision, processes.device, self.parameter_count)
+        self.optimizers = make_optimizers(task.model, task.config.optimiser, self.precision)
         self.scaler = torch.amp.GradScaler(
             processes.device.type, init_scale=2.0**10, enabled=self.precision == "fp16"
         )
@@ -363,7 +366,7 @@ class TrainStep:
         loss = self._accumulate_gradients(batches)
         for optimizer in self.optimizers:
             self.scaler.unscale_(optimizer)
-        norm = nn.utils.clip_grad_norm_(task.parameters(), task.config.optimiser.max_gradient_norm)
+        norm = nn.utils.clip_grad_norm_(self._weights, task.config.optimiser.max_gradient_norm)
 
         is_finite = torch.cat([loss[None], norm[None], *statistics]).isfinite().all()
         for optimizer in self.optimizers:
@@ -409,12 +412,10 @@ class TrainStep:
             raise UserError("checkpoints/last.pt is another run's. Put this run's own back.") from None
 
 
-def choose_precision(setting: str, device: torch.device) -> str:
-    """Return the precision that the setting stands for on this device: fp32, bf16 or fp16."""
+def choose_precision(setting: str, device: torch.device, parameters: int) -> str:
+    """Return what the setting means when so many `parameters` learn on this device: fp32, bf16 or fp16."""
     if setting != "auto":
         return setting
-    if device.type != "cuda":
-        return "fp32"
-    # torch.cuda.is_bf16_supported() would say yes on a T4, which only emulates it.
-    generation, _ = torch.cuda.get_device_capability(device)
-    return "bf16" if generation >= _FIRST_CUDA_GENERATION_WITH_BF16 else "fp16"
+    if device.type == "cuda":
+        return "bf16" if has_fast_bf16(device) else "fp16"
+    return "bf16" if has_fast_bf16(device) and parameters >= _MIN_PARAMETERS_FOR_BF16_ON_A_CPU else "fp32"

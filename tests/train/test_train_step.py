@@ -129,11 +129,32 @@ def test_a_frozen_encoder_gives_in_training_what_it_gives_in_use():
 @pytest.mark.parametrize(("capability", "precision"), [((7, 5), "fp16"), ((8, 0), "bf16"), ((9, 0), "bf16")])
 def test_a_t4_gets_fp16_and_later_cards_bf16(monkeypatch, capability, precision):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
-    assert choose_precision("auto", torch.device("cuda")) == precision
-    assert choose_precision("auto", torch.device("cpu")) == "fp32"
+    assert choose_precision("auto", torch.device("cuda"), parameters=1) == precision
 
 
-def test_muon_follows_torchs_to_the_precision_of_its_bfloat16():
+@pytest.mark.parametrize(
+    ("is_native", "config", "precision"),
+    [
+        (True, TrainConfig(optimiser=OptimizerConfig("muon")), "bf16"),
+        (True, TrainConfig(freeze=FreezeConfig(True)), "fp32"),
+        (True, TrainConfig(precision="fp32"), "fp32"),
+        (False, TrainConfig(), "fp32"),
+    ],
+)
+def test_a_cpu_gets_bf16_if_it_is_native_and_enough_weights_learn(monkeypatch, is_native, config, precision):
+    monkeypatch.setattr("newaconf.train.trainer.has_fast_bf16", lambda _: is_native)
+    monkeypatch.setattr("newaconf.train.trainer._MIN_PARAMETERS_FOR_BF16_ON_A_CPU", 1000)
+    model, dtypes = tiny_model(), []
+    model.ctc_head.register_forward_hook(lambda _, __, output: dtypes.append(output.dtype))
+    train_step = make_train_step(model, config)
+    assert train_step(make_batches(BATCH), 1e-3).isfinite()
+    assert (train_step.precision, dtypes == [torch.bfloat16]) == (precision, precision == "bf16")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_muon_follows_torchs_to_the_precision_of_its_bfloat16(monkeypatch, dtype):
+    monkeypatch.setattr("newaconf.train.optimizers._VALUES_IN_A_CORES_CACHE", 1)  # Groups are divided.
+
     def trained(kind, **options):
         torch.manual_seed(0)
         matrices = [torch.nn.Parameter(torch.ones(shape)) for shape in ((8, 32), (32, 8), (8, 32))]
@@ -146,4 +167,21 @@ def test_muon_follows_torchs_to_the_precision_of_its_bfloat16():
         return matrices
 
     expected = trained(torch.optim.Muon, adjust_lr_fn="match_rms_adamw")
-    torch.testing.assert_close(trained(Muon), expected, atol=5e-3, rtol=0)
+    torch.testing.assert_close(trained(Muon, dtype=dtype), expected, atol=5e-3, rtol=0)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("shape", [(64, 256), (256, 64), (64, 64)])
+@pytest.mark.parametrize("rank", [3, 64])
+def test_muon_gives_plain_newton_schulz_even_if_the_gradient_is_ill_conditioned(device, shape, rank):
+    torch.manual_seed(0)
+    gradient = (torch.randn(shape[0], rank) * torch.logspace(0, -4, rank)) @ torch.randn(rank, shape[1])
+    x = gradient.double() / gradient.norm()
+    for _ in range(5):
+        gram = x @ x.T
+        x = 3.4445 * x + (-4.775 * gram + 2.0315 * gram @ gram) @ x
+
+    matrix = torch.nn.Parameter(torch.zeros(shape, device=device))
+    matrix.grad = gradient.to(device)
+    Muon([{"params": [matrix]}], lr=1 / (0.2 * max(shape) ** 0.5), weight_decay=0).step()
+    assert (matrix.cpu() + x).norm() / x.norm() < 2e-4
