@@ -20,6 +20,8 @@ FAMILIES: list[type[AcousticModel]] = [
     HubCtc,
 ]
 
+_MAX_TRAINED_ON_BYTES = 512 << 20  # A clip takes up to about 50 bytes, so this holds ten million.
+
 
 def load_model(folder: StrPath, language: str | None = None) -> AcousticModel:
     """Load the model in a folder, whatever its family. `language` matters only to one that knows several."""
@@ -72,7 +74,7 @@ def _read_trained_on(path: Path) -> dict[str, Any]:
         "not to score the model on those clips."
     )
     try:
-        recordings = read_json(path)
+        recordings = read_json(path, _MAX_TRAINED_ON_BYTES)
     except UserError as error:
         raise UserError(f"{error} {advice}") from None
     for clips in recordings.values():

@@ -11,6 +11,7 @@ import io
 import json
 import logging
 import os
+import re
 import uuid
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -29,6 +30,8 @@ MAX_JSON_DEPTH = 100
 # Text packs to about a fifth. What unpacks to more than both of these is a bomb.
 _MAX_EXPANSION, _ALWAYS_ALLOWED_BYTES = 100, 32 << 20
 _MEBIBYTE = 1 << 20
+_SURROGATE = re.compile(r"\\u[dD]|[\ud800-\udfff]")  # As an escape, or as a character.
+_to_json_line = json.JSONEncoder(ensure_ascii=False).encode
 
 StrPath = str | os.PathLike[str]
 StrPaths = StrPath | Iterable[StrPath]
@@ -105,7 +108,8 @@ def parse_json(text: str) -> Any:
         value = json.loads(text)
         if text.count("[") + text.count("{") > MAX_JSON_DEPTH:
             _check_depth(value)
-        json.dumps(value, ensure_ascii=False).encode()
+        if _SURROGATE.search(text):
+            _to_json_line(value).encode()
         return value
     except json.JSONDecodeError:
         raise
@@ -126,10 +130,10 @@ def _check_depth(value: Any, depth: int = 1) -> None:
             _check_depth(item, depth + 1)
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, max_bytes: int = MAX_JSON_BYTES) -> dict[str, Any]:
     """The JSON object that a file holds."""
     try:
-        value = parse_json(read_text(path, MAX_JSON_BYTES))
+        value = parse_json(read_text(path, max_bytes))
     except json.JSONDecodeError as error:
         raise UserError(f"{path}:{error.lineno}: not valid JSON ({error.msg}).") from None
     if not isinstance(value, dict):
@@ -142,7 +146,7 @@ def to_json(value: Any) -> str:
 
 
 def to_json_lines(rows: Iterable[Mapping[str, Any]]) -> str:
-    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+    return "".join(_to_json_line(row) + "\n" for row in rows)
 
 
 def cache_folder() -> Path:

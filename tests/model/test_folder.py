@@ -131,6 +131,16 @@ def test_every_family_takes_paths_as_text_and_keeps_the_clips_that_it_was_traine
     assert not load_model(copy).trained_on
 
 
+def test_the_record_of_a_million_clips_is_not_too_large_to_load(tmp_path):
+    model = tiny_model()
+    model.trained_on = {"12345678:0123456789abcdef": [[0.0, None, None]]}
+    model.save(tmp_path)
+    record = tmp_path / "trained_on.json"
+    # Spaces stand in for the other clips, which would take seconds to parse.
+    record.write_bytes(record.read_bytes().ljust(1_000_000 * record.stat().st_size))
+    assert load_model(tmp_path).trained_on == model.trained_on
+
+
 @pytest.mark.parametrize(
     "text", ['{"44:0', "[]", '{"44:0": 1}', '{"44:0": [[0]]}', '{"44:0": [["0", 1, 1]]}']
 )
