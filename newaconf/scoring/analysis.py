@@ -10,6 +10,7 @@ from newaconf.scoring.rates import ScoredRow, Scores, score_rows
 from newaconf.scoring.word_alignment import TokenPair, align_aksharas
 from newaconf.text import ANUSVARA, CHANDRABINDU, HALANT, MAX_WORD_CHARACTERS, VISARGA, normalise
 from newaconf.utils.errors import UserError
+from newaconf.utils.progress import track
 
 SIGNS = {"halant": HALANT, "anusvara": ANUSVARA, "chandrabindu": CHANDRABINDU, "visarga": VISARGA}
 
@@ -113,7 +114,16 @@ def analyze_rows(
     training_words: Container[str] | None,
 ) -> Analysis:
     """Align the rows that `read_scored_rows` returned, and count their errors."""
-    utterances = [_align_row(row, function_words) for row in rows]
+    utterances = []
+    confusions: Counter[TokenPair] = Counter()
+    spoken_confusions: Counter[TokenPair] = Counter()  # Here a colon that was typed for a visarga is one.
+    for row in track(rows, "Analysing"):
+        utterances.append(_align_row(row, function_words))
+        for span in utterances[-1].spans:
+            if span.kind:
+                texts = span.reference, span.hypothesis
+                confusions.update(_wrong_aksharas(*texts))
+                spoken_confusions.update(_wrong_aksharas(*map(normalise, texts)))
     spans = [span for utterance in utterances for span in utterance.spans]
     wrong = [span for span in spans if span.kind]
     lexical = [span.words[0] for span in wrong if span.kind is ErrorKind.LEXICAL]
@@ -121,8 +131,8 @@ def analyze_rows(
         scores=score_rows(rows, left_out),
         kinds={kind: sum(span.errors for span in wrong if span.kind is kind) for kind in ErrorKind},
         writing_only=sum(map(differs_only_in_writing, lexical)),
-        signs=_by_sign(spans),
-        confusions=Counter(pair for span in wrong for pair in span.aksharas if not pair.correct),
+        signs=_by_sign(spans, spoken_confusions),
+        confusions=confusions,
         speakers=_by_speaker(utterances),
         lengths=_by_length(rows),
         vocabulary={} if training_words is None else _by_vocabulary(spans, training_words),
@@ -139,18 +149,20 @@ def _align_row(row: ScoredRow, function_words: Container[str]) -> AlignedUtteran
     return AlignedUtterance(row, row_speaker(row.fields), spans)
 
 
-def _by_sign(spans: Iterable[AlignedSpan]) -> dict[str, SignErrors]:
-    # The texts are normalised, so that a colon typed for a visarga counts as one.
-    pairs = [
-        pair
-        for span in spans
-        for pair in align_aksharas(normalise(span.reference), normalise(span.hypothesis))
-    ]
+def _wrong_aksharas(reference: str, hypothesis: str) -> list[TokenPair]:
+    return [pair for pair in align_aksharas(reference, hypothesis) if not pair.correct]
+
+
+def _by_sign(spans: Iterable[AlignedSpan], confusions: Counter[TokenPair]) -> dict[str, SignErrors]:
+    references = " ".join(normalise(span.reference) for span in spans)
     errors = {}
     for name, sign in SIGNS.items():
-        losses = [pair.reference.count(sign) - pair.hypothesis.count(sign) for pair in pairs]
+        losses = [
+            count * (pair.reference.count(sign) - pair.hypothesis.count(sign))
+            for pair, count in confusions.items()
+        ]
         errors[name] = SignErrors(
-            occurrences=sum(pair.reference.count(sign) for pair in pairs),
+            occurrences=references.count(sign),
             missed=sum(loss for loss in losses if loss > 0),
             added=-sum(loss for loss in losses if loss < 0),
         )

@@ -23,7 +23,7 @@ from newaconf.formats import (
     milliseconds,
     read_textgrid,
 )
-from newaconf.scoring.rates import FORMS, EditCounts, Scores, score, warn_if_romanised
+from newaconf.scoring.rates import Scores, pool_scores, score, warn_if_romanised
 from newaconf.scoring.speaker_texts import speaker_texts
 from newaconf.text import in_one_script, raw
 from newaconf.utils.errors import UserError, first_few, require
@@ -123,18 +123,15 @@ def score_corrections(
         f"Neither {draft} nor {reference} has any text"
         + ("." if until is None else f" before {end:g} s. Give --until a time such as 750 or 0:12:30."),
     )
+    total = pool_scores(scores)
     return CorrectionScores(
-        {form: _pooled(each.words[form] for each in scores) for form in FORMS},
-        {form: _pooled(each.characters[form] for each in scores) for form in FORMS},
-        sum(each.utterances for each in scores),
+        total.words,
+        total.characters,
+        total.utterances,
         recordings=recordings,
         unpaired=unpaired,
         unreadable=unreadable,
     )
-
-
-def _pooled(counts: Iterable[EditCounts]) -> EditCounts:
-    return EditCounts(*map(sum, zip(*(vars(each).values() for each in counts), strict=True)))
 
 
 def _score_pair(

@@ -5,7 +5,6 @@ from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 from enum import StrEnum
-from functools import cached_property
 from itertools import groupby, pairwise
 from pathlib import Path
 
@@ -31,7 +30,7 @@ class ErrorKind(StrEnum):
     FUNCTION_WORD = "function_word"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class AlignedSpan:
     """One pair of words, or neighbouring pairs with misplaced spaces. `kind` is None if it is correct."""
 
@@ -50,8 +49,8 @@ class AlignedSpan:
     def errors(self) -> int:
         return len(self.words) if self.kind else 0
 
-    @cached_property
-    def aksharas(self) -> list[TokenPair]:
+    @property
+    def aksharas(self) -> Sequence[TokenPair]:
         return align_aksharas(self.reference, self.hypothesis)
 
 
@@ -124,6 +123,8 @@ def _merged_positions(parts: Sequence[str], wholes: Sequence[str]) -> set[int]:
 
     In a merge, one of `wholes` holds at least half of the code points of each of several `parts`.
     """
+    if sum(map(bool, parts)) < 2:
+        return set()
     # For each code point of the joined words, the position of the word that it came from.
     part_at = [position for position, word in enumerate(parts) for _ in word]
     whole_at = [position for position, word in enumerate(wholes) for _ in word]

@@ -1,13 +1,14 @@
 """Word and character error rates, pooled over a corpus."""
 
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, overload
 
-import jiwer
+from rapidfuzz.distance import Levenshtein
 
 from newaconf.data import is_annotated, read_rows, text_field
 from newaconf.text import in_one_script, is_romanised, normalise, punctuation_insensitive, raw
@@ -23,7 +24,7 @@ logger = logging.getLogger(__name__)
 FORMS: dict[str, Callable[[str], str]] = {"raw": raw, "pi": punctuation_insensitive, "normalised": normalise}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class EditCounts:
     """The edits that turn references of `length` words, or characters, into their hypotheses."""
 
@@ -33,9 +34,27 @@ class EditCounts:
     length: int
 
     @classmethod
-    def from_jiwer(cls, output: jiwer.WordOutput | jiwer.CharacterOutput) -> Self:
-        length = output.hits + output.substitutions + output.deletions
-        return cls(output.substitutions, output.deletions, output.insertions, length)
+    def of_words(cls, reference: str, hypothesis: str) -> Self:
+        return cls._between(reference.split(), hypothesis.split())
+
+    @classmethod
+    def of_characters(cls, reference: str, hypothesis: str) -> Self:
+        return cls._between(reference, hypothesis)
+
+    @classmethod
+    def _between(cls, reference: Sequence[str], hypothesis: Sequence[str]) -> Self:
+        # jiwer counts the same edits from the same library, but first makes objects of the whole alignment.
+        edits = [edit[0] for edit in Levenshtein.editops(reference, hypothesis).as_list()]
+        return cls(edits.count("replace"), edits.count("delete"), edits.count("insert"), len(reference))
+
+    @classmethod
+    def pooled(cls, parts: Sequence[Self]) -> Self:
+        return cls(
+            sum(part.substitutions for part in parts),
+            sum(part.deletions for part in parts),
+            sum(part.insertions for part in parts),
+            sum(part.length for part in parts),
+        )
 
     @property
     def total(self) -> int:
@@ -189,13 +208,26 @@ def score(
         raise UserError(
             f"There are {len(references)} references and {len(hypotheses)} hypotheses. Pair them."
         )
-    references, hypotheses = in_one_script(references, hypotheses)
-    words, characters = {}, {}
+    return pool_scores(list(map(_score_utterance, *in_one_script(references, hypotheses))))
+
+
+def _score_utterance(reference: str, hypothesis: str) -> Scores:
+    words, characters, counted = {}, {}, {}
     for form, rewrite in FORMS.items():
-        rewritten = [rewrite(text) for text in references], [rewrite(text) for text in hypotheses]
-        words[form] = EditCounts.from_jiwer(jiwer.process_words(*rewritten))
-        characters[form] = EditCounts.from_jiwer(jiwer.process_characters(*rewritten))
-    return Scores(words, characters, len(references))
+        texts = rewrite(reference), rewrite(hypothesis)
+        if texts not in counted:  # Without punctuation, the forms are mostly alike.
+            counted[texts] = EditCounts.of_words(*texts), EditCounts.of_characters(*texts)
+        words[form], characters[form] = counted[texts]
+    return Scores(words, characters, utterances=1)
+
+
+def pool_scores(parts: Collection[Scores]) -> Scores:
+    """Add up the edits and the utterances of several scores."""
+    return Scores(
+        {form: EditCounts.pooled([part.words[form] for part in parts]) for form in FORMS},
+        {form: EditCounts.pooled([part.characters[form] for part in parts]) for form in FORMS},
+        sum(part.utterances for part in parts),
+    )
 
 
 def _as_texts(given: object, name: str) -> list[str]:
@@ -220,6 +252,10 @@ class ScoredRow:
     hypothesis: str
     error: str | None
     fields: Mapping[str, Any]
+
+    @cached_property
+    def scores(self) -> Scores:
+        return _score_utterance(self.reference, self.hypothesis)
 
 
 def warn_if_romanised(references: Sequence[str], hypotheses: Sequence[str], source: StrPath) -> None:
@@ -264,7 +300,7 @@ def score_rows(rows: Sequence[ScoredRow], left_out: int = 0) -> Scores:
     """Score what `read_scored_rows` returned, or a part of it."""
     trained_on = sum(bool(row.fields.get("trained_on")) for row in rows)
     return replace(
-        score([row.reference for row in rows], [row.hypothesis for row in rows]),
+        pool_scores([row.scores for row in rows]),
         failed=sum(row.error is not None for row in rows),
         cut_short=sum(bool(row.fields.get("cut_short")) for row in rows),
         trained_on=trained_on + left_out,

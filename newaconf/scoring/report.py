@@ -14,7 +14,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import jinja2
-import soundfile
 
 from newaconf.audio import AudioError, Clip, Samples, read_audio
 from newaconf.data import read_sentences, row_clip
@@ -26,7 +25,7 @@ from newaconf.scoring.word_alignment import TokenPair
 from newaconf.text import split_aksharas
 from newaconf.utils.errors import UserError
 from newaconf.utils.files import StrPath, check_writable, write_atomically
-from newaconf.utils.progress import track
+from newaconf.utils.progress import read_ahead, track
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +35,8 @@ _MAX_PLAYED_SECONDS = 120  # Of one clip.
 MAX_TOTAL_SECONDS = 15 * 60
 
 _MP3_SAMPLE_RATE = 16_000
-_MP3_COMPRESSION = 0.85  # 32 kbit/s.
+_MP3_BIT_RATE = 32_000
+_THREADS = 4
 
 
 def analyze(
@@ -184,28 +184,40 @@ class _Playlist:
 def _encode_clips(clips: Iterable[Clip]) -> _Playlist:
     """Encode clips in order, until the next would pass `MAX_TOTAL_SECONDS`."""
     playlist, seconds = _Playlist(), 0.0
-    for clip in track(dict.fromkeys(clips), "Encoding audio"):
-        try:
-            samples = read_audio(clip, _MP3_SAMPLE_RATE, _MAX_PLAYED_SECONDS)
-        except AudioError as error:
-            playlist.unreadable[clip] = str(error)
+    unique = list(dict.fromkeys(clips))
+    for clip, encoded in zip(
+        track(unique, "Encoding audio"), read_ahead(_encode, unique, _THREADS), strict=True
+    ):
+        if isinstance(encoded, AudioError):
+            playlist.unreadable[clip] = str(encoded)
             continue
-        seconds += len(samples) / _MP3_SAMPLE_RATE
+        url, length = encoded
+        seconds += length
         if seconds > MAX_TOTAL_SECONDS:
             break
-        playlist.urls[clip] = _mp3_data_url(samples)
+        playlist.urls[clip] = url
     return playlist
 
 
-def _mp3_data_url(samples: Samples) -> str:
-    # Opus is smaller, but MP3 is what every browser plays.
+def _encode(clip: Clip) -> tuple[str, float] | AudioError:
+    """Return a clip's data URL and its length in seconds, or why it cannot be read."""
+    try:
+        samples = read_audio(clip, _MP3_SAMPLE_RATE, _MAX_PLAYED_SECONDS)
+    except AudioError as error:
+        return error
+    return "data:audio/mpeg;base64," + base64.b64encode(_to_mp3(samples)).decode(), len(
+        samples
+    ) / _MP3_SAMPLE_RATE
+
+
+def _to_mp3(samples: Samples) -> bytes:
+    """Opus is smaller, but MP3 is what every browser plays."""
+    import av  # It is slow to load, but then encodes nearly four times as fast as soundfile does.
+
     stream = io.BytesIO()
-    soundfile.write(
-        stream,
-        samples.clip(-1, 1),
-        _MP3_SAMPLE_RATE,
-        format="MP3",
-        bitrate_mode="CONSTANT",
-        compression_level=_MP3_COMPRESSION,
-    )
-    return "data:audio/mpeg;base64," + base64.b64encode(stream.getvalue()).decode()
+    with av.open(stream, "w", format="mp3", options={"id3v2_version": "0"}) as file:
+        sound = file.add_stream("mp3", _MP3_SAMPLE_RATE, layout="mono", bit_rate=_MP3_BIT_RATE)
+        frame = av.AudioFrame.from_ndarray(samples.clip(-1, 1)[None], format="fltp", layout="mono")
+        frame.rate = _MP3_SAMPLE_RATE
+        file.mux([*sound.encode(frame), *sound.encode(None)])
+    return stream.getvalue()

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Self
 
-import jiwer
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -15,13 +14,12 @@ CONFIDENCE = 0.95
 RESAMPLES = 10_000
 SEED = 0
 
-_CountEdits = Callable[[str, str], jiwer.WordOutput | jiwer.CharacterOutput]
 # For each metric, how the texts are rewritten and how their edits are then counted.
-METRICS: dict[str, tuple[Callable[[str], str], _CountEdits]] = {
-    "pi_wer": (FORMS["pi"], jiwer.process_words),
-    "pi_cer": (FORMS["pi"], jiwer.process_characters),
-    "wer": (FORMS["raw"], jiwer.process_words),
-    "cer": (FORMS["raw"], jiwer.process_characters),
+METRICS: dict[str, tuple[Callable[[str], str], Callable[[str, str], EditCounts]]] = {
+    "pi_wer": (FORMS["pi"], EditCounts.of_words),
+    "pi_cer": (FORMS["pi"], EditCounts.of_characters),
+    "wer": (FORMS["raw"], EditCounts.of_words),
+    "cer": (FORMS["raw"], EditCounts.of_characters),
 }
 
 _COUNTS_IN_MEMORY = 1 << 20
@@ -39,7 +37,7 @@ class UtteranceErrors:
         """Count the errors of one of `METRICS`."""
         rewrite, count_edits = METRICS[metric]
         edits = [
-            EditCounts.from_jiwer(count_edits(rewrite(reference), rewrite(hypothesis)))
+            count_edits(rewrite(reference), rewrite(hypothesis))
             for reference, hypothesis in zip(references, hypotheses, strict=True)
         ]
         return cls(np.array([each.total for each in edits]), np.array([each.length for each in edits]))

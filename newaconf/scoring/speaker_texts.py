@@ -11,9 +11,9 @@ from operator import attrgetter
 from typing import NamedTuple
 
 import jiwer
+from rapidfuzz.distance import Levenshtein
 
 from newaconf.formats import Segment
-from newaconf.scoring.rates import EditCounts
 from newaconf.scoring.word_alignment import align_tokens
 from newaconf.text import raw
 
@@ -92,7 +92,7 @@ def _joined(words: Sequence[_Word]) -> str:
 
 
 def _character_edits(reference: str, hypothesis: str) -> int:
-    return EditCounts.from_jiwer(jiwer.process_characters(reference, hypothesis)).total
+    return Levenshtein.distance(reference, hypothesis)
 
 
 def _texts_by_speaker(words: Sequence[_Word]) -> dict[str, str]:

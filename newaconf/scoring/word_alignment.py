@@ -1,11 +1,14 @@
 """Pairing the words or aksharas of a reference with those of a hypothesis."""
 
+from bisect import insort
 from collections.abc import Iterable, Iterator, Sequence
 from difflib import SequenceMatcher
-from itertools import groupby, islice, pairwise, product
+from functools import lru_cache
+from itertools import groupby, islice, pairwise
 from typing import NamedTuple
 
 import jiwer
+from rapidfuzz.distance import Levenshtein
 
 from newaconf.text import split_aksharas
 
@@ -36,7 +39,7 @@ def align_tokens(reference: Sequence[str], hypothesis: Sequence[str]) -> list[To
     """
     if reference == hypothesis:
         return [TokenPair(token, token) for token in reference]
-    if len(reference) * len(hypothesis) <= _MAX_CELLS:
+    if max(len(reference), _MIN_SECTION) * max(len(hypothesis), _MIN_SECTION) <= _MAX_CELLS:
         return _align_section(reference, hypothesis)
     pairs = []
     for (i, j), (next_i, next_j) in pairwise(_section_edges(reference, hypothesis)):
@@ -44,12 +47,13 @@ def align_tokens(reference: Sequence[str], hypothesis: Sequence[str]) -> list[To
     return pairs
 
 
-def align_aksharas(reference: str, hypothesis: str) -> list[TokenPair]:
+@lru_cache(maxsize=1 << 12)  # A wrong word is aligned for its kind, for its confusions and for its signs.
+def align_aksharas(reference: str, hypothesis: str) -> Sequence[TokenPair]:
     """Align the aksharas of two texts, without their spaces."""
-    return align_tokens(
-        [akshara for akshara in split_aksharas(reference) if akshara != " "],
-        [akshara for akshara in split_aksharas(hypothesis) if akshara != " "],
+    first, second = (
+        [each for each in split_aksharas(text) if each != " "] for text in (reference, hypothesis)
     )
+    return tuple(align_tokens(first, second))
 
 
 def split_into_runs(pairs: Iterable[TokenPair]) -> Iterator[list[TokenPair]]:
@@ -59,33 +63,27 @@ def split_into_runs(pairs: Iterable[TokenPair]) -> Iterator[list[TokenPair]]:
             yield part
 
 
+@lru_cache(maxsize=1 << 16)
 def spelling_similarity(first: str, second: str) -> float:
     """Return the share of their code points that two strings have in common, from 0 to 1."""
+    if first == second or not (first and second):
+        return float(first == second)
     return SequenceMatcher(None, first, second, autojunk=False).ratio()
 
 
 def _align_section(reference: Sequence[str], hypothesis: Sequence[str]) -> list[TokenPair]:
-    cells = list(product(range(len(reference) + 1), range(len(hypothesis) + 1)))
-    start, end = cells[0], cells[-1]
+    start, end = (0, 0), (len(reference), len(hypothesis))
+    steps = list(_steps_of_fewest_edits(reference, hypothesis))
+    if len({previous for previous, _, _ in steps}) == len(steps):  # There is only one such alignment.
+        return [pair for _, pair, _ in reversed(steps)]
 
-    # Forwards: the fewest edits that reach each cell.
-    edits = {start: 0}
-    for cell in cells[1:]:
-        steps = _steps_into(cell, reference, hypothesis)
-        edits[cell] = min(edits[previous] + (not pair.correct) for previous, pair in steps)
-
-    # Backwards: the greatest similarity from each cell to the end, and the step that leads to it.
-    # Similarity is slow to compute, so only the cells on a path with the fewest edits are visited.
+    # The greatest similarity from each cell to the end, and the step that leads to it.
     similarity = {end: 0.0}
     best_step: dict[_Cell, tuple[TokenPair, _Cell]] = {}
-    for cell in reversed(cells):
-        if cell not in similarity:
-            continue
-        for previous, pair in _steps_into(cell, reference, hypothesis):
-            if edits[previous] + (not pair.correct) == edits[cell]:
-                total = similarity[cell] + spelling_similarity(*pair)
-                if total > similarity.get(previous, -1):
-                    similarity[previous], best_step[previous] = total, (pair, cell)
+    for previous, pair, cell in steps:
+        total = similarity[cell] + spelling_similarity(*pair)
+        if total > similarity.get(previous, -1):
+            similarity[previous], best_step[previous] = total, (pair, cell)
 
     pairs, cell = [], start
     while cell != end:
@@ -94,17 +92,30 @@ def _align_section(reference: Sequence[str], hypothesis: Sequence[str]) -> list[
     return pairs
 
 
-def _steps_into(
-    cell: _Cell, reference: Sequence[str], hypothesis: Sequence[str]
-) -> Iterator[tuple[_Cell, TokenPair]]:
-    """Yield the match or substitution, the deletion and the insertion that lead to `cell`."""
-    i, j = cell
-    if i and j:
-        yield (i - 1, j - 1), TokenPair(reference[i - 1], hypothesis[j - 1])
-    if i:
-        yield (i - 1, j), TokenPair(reference[i - 1], "")
-    if j:
-        yield (i, j - 1), TokenPair("", hypothesis[j - 1])
+def _steps_of_fewest_edits(
+    reference: Sequence[str], hypothesis: Sequence[str]
+) -> Iterator[tuple[_Cell, TokenPair, _Cell]]:
+    """Yield each step of the alignments with the fewest edits, the last first, between the cells it joins.
+
+    Few cells are on such an alignment, so the table is not filled in: RapidFuzz computes those that are met.
+    """
+    # With a character for each token, RapidFuzz need not hash the tokens for each cell.
+    characters = {token: chr(number) for number, token in enumerate((*reference, *hypothesis))}
+    first, second = ("".join(map(characters.__getitem__, tokens)) for tokens in (reference, hypothesis))
+    edits = {(len(first), len(second)): Levenshtein.distance(first, second)}
+    waiting = list(edits)
+    while waiting:
+        cell = i, j = waiting.pop()
+        for previous in ((i - 1, j - 1), (i - 1, j), (i, j - 1)):  # A pair, a deletion and an insertion.
+            row, column = previous
+            if row < 0 or column < 0:
+                continue
+            before = Levenshtein.distance(first[:row], second[:column])
+            if before + (first[row:i] != second[column:j]) == edits[cell]:
+                if previous not in edits:
+                    edits[previous] = before
+                    insort(waiting, previous)
+                yield previous, TokenPair("".join(reference[row:i]), "".join(hypothesis[column:j])), cell
 
 
 def _section_edges(reference: Sequence[str], hypothesis: Sequence[str]) -> Iterator[_Cell]:

@@ -3,6 +3,7 @@
 import unicodedata
 from collections import Counter
 from collections.abc import Container, Iterable
+from functools import lru_cache
 from typing import Literal
 
 import regex
@@ -39,6 +40,7 @@ _SPLIT_LETTERS = {
     **{"आे": "ओ", "आै": "औ", "आॅ": "ऑ", "आॆ": "ऒ", "एे": "ऐ", "एॅ": "ऍ", "एॆ": "ऎ"},
     **{"उु": "ऊ", "ऋृ": "ॠ", "र्इ": "ई"},
 }
+_ANY_SPLIT = regex.compile("|".join(_SPLIT_SIGNS | _SPLIT_LETTERS))
 
 _KEYBOARD_APOSTROPHES = "'’"
 _LETTER = r"[\p{L}\p{M}]"
@@ -97,6 +99,7 @@ def punctuation_insensitive(text: str) -> str:
     return " ".join(_PUNCTUATION.sub(" ", raw(text).casefold().replace(APOSTROPHE, " ")).split())
 
 
+@lru_cache(maxsize=1 << 16)  # Words recur, and a sentence is looked at in several steps of a command.
 def normalise(text: str, *, keep_punctuation: bool = False) -> str:
     """Return the form of training targets: only what is spoken, with one spelling for each sound."""
     return (_KEEPING_PUNCTUATION if keep_punctuation else _DEFAULT_CONFIG).normalise(text)
@@ -130,10 +133,12 @@ def _apostrophe_of(pieces: Container[str]) -> str:
 def _unify_signs(text: str) -> str:
     """Mend vowels that were typed in two parts, signs typed twice, and nasal signs typed too early."""
     for table in (_SPLIT_SIGNS, _SPLIT_LETTERS):
-        text = _DOUBLED_MARK.sub(r"\1", text)
+        text = _DOUBLED_MARK.sub(lambda doubled: doubled[1], text)
+        if not _ANY_SPLIT.search(text):
+            break
         for split, whole in table.items():
             text = text.replace(split, whole)
-    return _NASAL_BEFORE_ITS_VOWEL.sub(r"\2\1", text)
+    return _NASAL_BEFORE_ITS_VOWEL.sub(lambda signs: signs[2] + signs[1], text)
 
 
 def _mark_apostrophes(text: str) -> str:

@@ -19,7 +19,7 @@ _NEWA_LETTERS = [chr(code) for code in range(0x11400, 0x11435)]
 _NEWA = regex.compile(r"\p{Newa}+")
 _DEVANAGARI = regex.compile(r"[\p{Devanagari}।॥][\p{Devanagari}।॥\u200c\u200d]*")
 _DEVANAGARI_LETTER = regex.compile(r"[\p{Devanagari}&&\p{L}]", regex.V1)
-_LATIN, _INDIC = regex.compile(r"\p{Latin}"), regex.compile(r"[\p{Devanagari}\p{Newa}]")
+_LATIN, _INDIC = regex.compile(r"\p{Latin}+"), regex.compile(r"[\p{Devanagari}\p{Newa}]+")
 
 # Newa has a letter for each murmured consonant, which Devanagari writes as a cluster with ह.
 _MURMURED = {"ङ्ह": "𑐓", "ञ्ह": "𑐙", "न्ह": "𑐤", "म्ह": "𑐪", "र्ह": "𑐭", "ल्ह": "𑐯"}
@@ -70,7 +70,8 @@ def is_romanised(first: Sequence[str], second: Sequence[str]) -> bool:
     """Whether one set of texts is mostly in Latin letters, and the other mostly in Devanagari or Newa."""
 
     def latin_lead(texts: Sequence[str]) -> int:
-        return sum(len(_LATIN.findall(text)) - len(_INDIC.findall(text)) for text in texts)
+        joined = "".join(texts)
+        return sum(map(len, _LATIN.findall(joined))) - sum(map(len, _INDIC.findall(joined)))
 
     return latin_lead(first) * latin_lead(second) < 0
 

@@ -1,6 +1,7 @@
 import json
 import random
 
+import jiwer
 import pytest
 
 from newaconf import UserError, score
@@ -28,6 +29,10 @@ def test_errors_are_pooled_edit_distances_with_spaces_counted():
         [" ".join("".join(chance.choices("कि ", k=8)).split()) for _ in range(300)] for _ in "ab"
     )
     scores = score(references, hypotheses)
+    for ours, count in ((scores.words, jiwer.process_words), (scores.characters, jiwer.process_characters)):
+        theirs = count(references, hypotheses)
+        for kind in ("substitutions", "deletions", "insertions"):
+            assert getattr(ours["raw"], kind) == getattr(theirs, kind)
     assert scores.cer == pytest.approx(
         100 * sum(map(edit_distance, references, hypotheses)) / sum(map(len, references))
     )
