@@ -260,7 +260,9 @@ def _sound_blocks(sound: Any, clip: Clip) -> _Blocks:
     try:
         if position:
             sound.seek(position)
-        while len(block := sound.read(int(min(size, stop - position)), "float32", always_2d=True)):
+        while (wanted := int(min(size, stop - position, sound.frames - position))) > 0:
+            if not len(block := sound.read(wanted, "float32", always_2d=True)):
+                break
             position += len(block)
             yield rate, block
     except soundfile.LibsndfileError:

@@ -1,9 +1,10 @@
 """Manifests, corpus readers, splits, statistics and batching. `prepare` is in the module of its name."""
 
 from newaconf.data.batching import shuffled_batches, sorted_batches
-from newaconf.data.corpora.annotated import choose_tiers, is_annotated, without_search_results
+from newaconf.data.corpora.annotated import choose_tiers, is_annotated
 from newaconf.data.corpora.entry import CorpusEntry
 from newaconf.data.corpora.layouts import open_corpus
+from newaconf.data.corpora.search_results import without_search_results
 from newaconf.data.manifest import (
     DROPPED_SUFFIX,
     MANIFEST_SUFFIXES,

@@ -11,14 +11,13 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
-from functools import cache
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
 from newaconf.data.manifest import SPLITS, TRAIN, Utterance, read_rows, row_clip, row_speaker, text_field
 from newaconf.data.overlap import ClipSpan, share_speech
-from newaconf.formats import closest_paths
+from newaconf.formats import PathSpeller, closest_paths
 from newaconf.utils.errors import UserError
 from newaconf.utils.files import cache_folder, to_json_lines, write_atomically
 
@@ -63,7 +62,7 @@ class SplitHistory:
 
     def __init__(self, utterances: Sequence[Utterance], source: Path, out_dir: Path) -> None:
         self.utterances = utterances
-        self._real_folder = cache(os.path.realpath)
+        self._real_path = PathSpeller().absolute
         self._rows = [self._to_row(utterance) for utterance in utterances]
         name = hashlib.sha256(os.fsencode(source.resolve())).hexdigest()[:32]
         self._own_record = cache_folder() / "splits" / f"{name}.jsonl"
@@ -96,9 +95,10 @@ class SplitHistory:
         """Whether the corpus is the one that was recorded, except that its speakers now have names."""
         if not self.records or not any(row.speaker for row in self._rows):
             return False
-        recorded = list(self._read(self.records[0]))
-        splits, _ = _match_rows(self._rows, recorded)
-        return all(splits) and not any(row.speaker for row in recorded)
+        if any(row.speaker for row in self._read(self.records[0])):
+            return False
+        splits, _ = _match_rows(self._rows, list(self._read(self.records[0])))
+        return all(splits)
 
     def save_record(self, splits: Sequence[str]) -> None:
         """Record the new splits. Clips that have left train stay on record, since they may come back."""
@@ -107,7 +107,7 @@ class SplitHistory:
         # The order is random, so that the first rows are a sample.
         rows.sort(key=lambda row: hashlib.sha256(ascii(row.content).encode()).digest())
         try:
-            write_atomically(self._own_record, to_json_lines(map(asdict, rows + self._absent_from_train)))
+            write_atomically(self._own_record, to_json_lines(map(vars, rows + self._absent_from_train)))
         except OSError as error:
             logger.warning(
                 "Cannot record the split in %s: %s. As the corpus grows, prepare it in the same folder.",
@@ -140,9 +140,7 @@ class SplitHistory:
             logger.warning("%s The sides of its clips from there on are not known.", error)
 
     def _to_row(self, utterance: Utterance, split: str = "") -> _RecordRow:
-        clip, path = utterance.clip, str(utterance.clip.path)
-        with suppress(ValueError):  # A path with a null byte.
-            path = str(Path(self._real_folder(clip.path.parent), clip.path.name))
+        clip, path = utterance.clip, self._real_path(utterance.clip.path)
         duration = utterance.duration or 0.0
         return _RecordRow(path, clip.offset, duration, clip.channel, utterance.speaker, utterance.text, split)
 

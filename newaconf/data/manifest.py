@@ -12,7 +12,7 @@ from typing import Any
 
 from newaconf.audio import Clip, is_recording
 from newaconf.data.rows import ListedRow, clips_of, find_cells, parse_label, parse_seconds
-from newaconf.formats import as_stored, files_under, relative_path, with_real_folder
+from newaconf.formats import PathSpeller, as_stored, files_under
 from newaconf.utils.errors import UserError
 from newaconf.utils.files import (
     StrPath,
@@ -87,7 +87,7 @@ def gather_utterances(inputs: StrPaths, output_folder: StrPath) -> list[Utteranc
 
     A manifest's rows stay as they are. An audio file gets a row that finds it from `output_folder`.
     """
-    utterances = []
+    utterances, speller, folder = [], PathSpeller(), Path(output_folder)
     for source in as_paths(inputs):
         if is_manifest(source) and not source.is_dir():
             utterances += read_manifest(source, require_text=False)
@@ -96,7 +96,7 @@ def gather_utterances(inputs: StrPaths, output_folder: StrPath) -> list[Utteranc
         if not paths:
             raise UserError(f"{source} holds no audio files, such as WAV, FLAC, MP3, Opus or M4A.")
         for path in paths:
-            written = str(path) if path.is_absolute() else audio_filepath(path, output_folder)
+            written = str(path) if path.is_absolute() else speller.relative(path, folder)
             utterances.append(Utterance(Clip(path), row={"audio_filepath": written}))
     return utterances
 
@@ -169,7 +169,7 @@ def check_manifest_output(path: StrPath, *, overwrite: bool) -> None:
 
 def audio_filepath(path: StrPath, folder: StrPath) -> str:
     """Return the name by which a manifest in `folder` finds an audio file."""
-    return relative_path(with_real_folder(Path(path)), Path(folder).resolve())
+    return PathSpeller().relative(Path(path), Path(folder))
 
 
 def with_path_from(folder: StrPath, utterance: Utterance) -> Utterance:

@@ -3,7 +3,7 @@
 import logging
 import tempfile
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path, PurePosixPath
@@ -19,13 +19,13 @@ from newaconf.data.manifest import (
     TRAIN,
     ManifestRow,
     Utterance,
-    audio_filepath,
     channel_field,
     check_prepare_finished,
     read_rows,
 )
 from newaconf.data.splits import assign_splits, missing_splits, repeated_share, speaker_key
 from newaconf.data.stats import measure_in_threads, seconds_or_error
+from newaconf.formats import PathSpeller
 from newaconf.text import normalise
 from newaconf.utils.errors import UserError, first_few
 from newaconf.utils.files import StrPath, already_exists, exclusive, to_json_lines, write_outputs
@@ -113,9 +113,10 @@ def prepare(
     history = SplitHistory([item.utterance for item in kept], location, out_dir)
     assigned = assign_splits(entries, history, corpus.root)
     splits: dict[str, list[ManifestRow]] = {split: [] for split in SPLITS}
+    spell = partial(PathSpeller().relative, start=out_dir)
     for item, split in zip(kept, assigned, strict=True):
-        splits[split].append(_manifest_row(item, out_dir))
-    skipped = [_skipped_row(item, out_dir) for item in failed]
+        splits[split].append(_manifest_row(item, spell))
+    skipped = [_skipped_row(item, spell) for item in failed]
 
     # Write, with no other run coming between the check of what is there and the writing.
     rows = {SKIPPED: skipped} | {f"{split}.jsonl": splits[split] for split in SPLITS}
@@ -224,10 +225,10 @@ def _warn_of_shared_speakers(entries: list[CorpusEntry]) -> None:
         logger.warning("The official splits share speakers, and are kept so: %s.", first_few(shared))
 
 
-def _manifest_row(item: _CheckedEntry, out_dir: Path) -> ManifestRow:
+def _manifest_row(item: _CheckedEntry, spell: Callable[[Path], str]) -> ManifestRow:
     clip = item.entry.clip
     row = {
-        "audio_filepath": audio_filepath(clip.path, out_dir),
+        "audio_filepath": spell(clip.path),
         "text": item.entry.text,
         "duration": item.seconds,
         "offset": clip.offset if clip.offset or clip.duration is not None else None,
@@ -237,10 +238,10 @@ def _manifest_row(item: _CheckedEntry, out_dir: Path) -> ManifestRow:
     return {key: value for key, value in row.items() if value is not None}
 
 
-def _skipped_row(item: _CheckedEntry, out_dir: Path) -> ManifestRow:
+def _skipped_row(item: _CheckedEntry, spell: Callable[[Path], str]) -> ManifestRow:
     source = Path(item.entry.where).name  # Without its folder, so that a corpus that has moved is the same.
     details = {"source": source, "split": item.entry.split, "reason": item.error, "kept": item.is_kept}
-    return _manifest_row(item, out_dir) | details
+    return _manifest_row(item, spell) | details
 
 
 def _refuse_other_corpus(files: dict[Path, list[ManifestRow]]) -> None:

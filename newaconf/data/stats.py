@@ -5,6 +5,8 @@ The counts are those of Tables 1 to 3 and 6 in the Nwāchā Munā paper.
 
 import logging
 import math
+import os
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -29,7 +31,9 @@ from newaconf.utils.tables import Markdown, markdown_table
 logger = logging.getLogger(__name__)
 
 _SHORT_WORDS, _MEDIUM_WORDS = 5, 10
-_THREADS = 4
+_THREADS = min(max(os.cpu_count() or 1, 4), 16)  # Even on two cores, some can wait for a slow disk.
+# Work that takes less than this for each item is mostly Python's, and threads only get in each other's way.
+_QUICK_SECONDS = 0.001
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -159,5 +163,13 @@ def seconds_or_error(clip: Clip, *, whole: bool = False) -> float | str:
 
 
 def measure_in_threads(measure: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
-    """Like `map`, but a few items at a time and with a progress bar."""
-    return read_ahead(measure, track(items, "Measuring audio"), _THREADS)
+    """Like `map`, but with a progress bar, and a few items at a time once they prove to be slow."""
+    remaining, slow_in_a_row = track(items, "Measuring audio"), 0
+    for item in remaining:
+        started = time.perf_counter()
+        result = measure(item)
+        slow_in_a_row = slow_in_a_row + 1 if time.perf_counter() - started > _QUICK_SECONDS else 0
+        yield result
+        if slow_in_a_row > 1:  # One alone may only have been interrupted.
+            break
+    yield from read_ahead(measure, remaining, _THREADS)

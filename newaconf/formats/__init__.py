@@ -6,6 +6,7 @@ from newaconf.formats.paths import (
     NO_FILE,
     PRAAT_OPENS,
     AudioFinder,
+    PathSpeller,
     as_stored,
     closest_paths,
     files_under,
@@ -14,10 +15,9 @@ from newaconf.formats.paths import (
     relative_path,
     shared_prefix_length,
     wav_first,
-    with_real_folder,
 )
 from newaconf.formats.rttm import Turn, read_rttm, rttm_name
-from newaconf.formats.segments import FOUND, WORDS, Draft, DraftTier, Segment, Word, milliseconds
+from newaconf.formats.segments import FOUND, HIT_COLUMNS, WORDS, Draft, DraftTier, Segment, Word, milliseconds
 from newaconf.formats.subtitles import spoken_lines, to_srt, to_vtt
 from newaconf.formats.textgrid import read_textgrid, to_textgrid
 from newaconf.formats.tiers import (

@@ -8,7 +8,7 @@ import os
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import takewhile
 from pathlib import Path, PurePath, PurePosixPath
 
@@ -176,12 +176,32 @@ def shared_prefix_length(paths: Iterable[Sequence[str]]) -> int:
     return sum(1 for _ in takewhile(lambda names: len(set(names)) == 1, zip(*paths, strict=False)))
 
 
+class PathSpeller:
+    """Writes the paths of many files as `with_real_folder` gives them, and looks each folder up only once."""
+
+    def __init__(self) -> None:
+        self._real = cache(lambda folder: str(_real_folder(folder)).removesuffix(os.sep))
+        self._relative = cache(lambda folder, start: relative_path(_real_folder(folder), start.resolve()))
+
+    def absolute(self, path: Path) -> str:
+        return f"{self._real(path.parent)}{os.sep}{path.name}"
+
+    def relative(self, path: Path, start: Path) -> str:
+        """Return the path from the folder `start`, as `relative_path` writes it."""
+        folder = self._relative(path.parent, start)
+        return path.name if folder == "." else f"{folder.removesuffix('/')}/{path.name}"
+
+
 def with_real_folder(path: Path) -> Path:
     """Resolve the folder but not the name, which in a download cache is a link to a blob with no suffix."""
+    return _real_folder(path.parent) / path.name
+
+
+def _real_folder(folder: Path) -> Path:
     try:
-        return Path(os.path.realpath(path.parent), path.name)
+        return Path(os.path.realpath(folder))
     except ValueError:  # A path with a null byte is a failed clip, and is still listed.
-        return path
+        return folder
 
 
 def relative_path(path: Path, folder: Path) -> str:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 TRANSCRIPTION, WORDS = "transcription", "words"
 FOUND = "found"  # In the names of the files and the tiers that `search` writes.
+HIT_COLUMNS = ("word", "score", "recording", "start", "end", "hypothesis", "channel")  # Of its table.
 # The names that `lay_out_tiers` gives to transcription tiers, by which a corrected draft is recognised.
 DRAFT_TIER_NAME = re.compile(
     rf"{TRANSCRIPTION}(-channel(?P<channel>[1-9]\d{{0,3}}))?(-overlap\d+)?(@(?P<speaker>.+))?"

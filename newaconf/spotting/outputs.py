@@ -6,7 +6,7 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from pathlib import Path
 
-from newaconf.formats import FOUND, WORDS, DraftTier, Word, tiers_to_eaf
+from newaconf.formats import FOUND, HIT_COLUMNS, WORDS, DraftTier, Word, tiers_to_eaf
 from newaconf.spotting.spotter import Hit
 
 DELIMITERS = {".tsv": "\t", ".txt": "\t", ".csv": ","}
@@ -22,11 +22,10 @@ def hits_to_table(hits: Sequence[Hit], delimiter: str = "\t", *, for_spreadsheet
     def text(value: object) -> str:
         return f"'{value}" if for_spreadsheet and str(value).startswith(_FORMULA_SIGNS) else str(value)
 
-    columns = ["word", "score", "recording", "start", "end", "hypothesis", "channel"]
-    width = len(columns) if any(hit.channel for hit in hits) else -1
+    width = len(HIT_COLUMNS) if any(hit.channel for hit in hits) else -1
     table = io.StringIO()
     writer = csv.writer(table, delimiter=delimiter, lineterminator="\n")
-    writer.writerow(columns[:width])
+    writer.writerow(HIT_COLUMNS[:width])
     for hit in hits:
         place = text(hit.recording), f"{hit.start:.3f}", f"{hit.end:.3f}"
         writer.writerow(

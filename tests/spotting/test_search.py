@@ -102,7 +102,9 @@ def test_the_table_and_the_tiers_hold_the_same_hits(cli):
 @pytest.mark.usefixtures("archive")
 def test_hits_beside_drafts_hinder_neither_prepare_nor_score(cli):
     assert cli("transcribe", "model", "मेरो field", "-o", "drafts/", "--format", "eaf").status == 0
-    assert cli(*SEARCH, "-o", "drafts/").status == 0
+    for output in ("drafts/", "drafts/hits.csv", "drafts/day 2/more.tsv"):
+        assert cli(*SEARCH, "-o", output).status == 0
+    Path("drafts/saved.csv").write_bytes(Path("drafts/hits.csv").read_bytes().replace(b",", b";"))
     shutil.copytree("drafts", "corrected")
     scores = newaconf.score("drafts", reference="corrected")
     assert (list(scores.recordings), scores.unpaired, scores.unreadable) == (["a.eaf", "day 2/a.eaf"], [], {})

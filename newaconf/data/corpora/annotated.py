@@ -5,7 +5,6 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from itertools import permutations
@@ -14,7 +13,6 @@ from pathlib import Path, PurePosixPath
 from newaconf.audio import Clip
 from newaconf.data.corpora.entry import CorpusEntry
 from newaconf.formats import (
-    FOUND,
     AudioFinder,
     Eaf,
     LinkedRecordings,
@@ -43,22 +41,6 @@ _Span = tuple[int, int]  # A start and an end in milliseconds.
 
 def is_annotated(file: StrPath) -> bool:
     return Path(file).suffix.lower() in (".eaf", ".textgrid")
-
-
-def without_search_results(files: Sequence[Path]) -> list[Path]:
-    """Leave out the files that `search` writes into a folder, unless someone has written on another tier."""
-
-    def holds_only_hits(file: Path) -> bool:
-        with suppress(UserError):  # Reading it gives the message later.
-            return file.name.endswith(f".{FOUND}.eaf") and all(
-                f"-{FOUND}" in tier.name for tier in Eaf(file).tiers if tier.has_text
-            )
-        return False
-
-    results = dict.fromkeys(filter(holds_only_hits, files))
-    if results:
-        logger.info("Not reading what search wrote: %s.", first_few(list(map(str, results))))
-    return [file for file in files if file not in results]
 
 
 def read_annotated(files: Sequence[Path], root: Path, patterns: Sequence[str]) -> _EntriesByFile:

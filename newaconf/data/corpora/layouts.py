@@ -14,11 +14,13 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from newaconf.audio import is_named_as_audio
 from newaconf.data.corpora import kaldi, lhotse, published, spreadsheets, tables
-from newaconf.data.corpora.annotated import is_annotated, read_annotated, without_search_results
+from newaconf.data.corpora.annotated import is_annotated, read_annotated
 from newaconf.data.corpora.columns import ChosenColumns, check_chosen_columns
 from newaconf.data.corpora.entry import CorpusEntry, split_named_by
 from newaconf.data.corpora.paired import has_pairs, read_paired
+from newaconf.data.corpora.search_results import without_search_results
 from newaconf.data.manifest import DROPPED_SUFFIX, TRAIN, is_manifest
 from newaconf.formats import AudioFinder, files_under
 from newaconf.utils import download
@@ -130,9 +132,10 @@ def open_corpus(
     path = Path(source)
     root, files = (path, list(files_under(path))) if path.is_dir() else (path.parent, [path])
     finder = AudioFinder(root)
-    annotated = [file for file in files if is_annotated(file)]
-    annotated = without_search_results(annotated) if path.is_dir() else annotated
-    candidates = [file for file in files if _is_listing(file) and not exclude(file)]
+    documents = [file for file in files if not is_named_as_audio(file)]
+    documents = without_search_results(documents) if path.is_dir() else documents
+    annotated = [file for file in documents if is_annotated(file)]
+    candidates = [file for file in documents if _is_listing(file) and not exclude(file)]
     if tiers and not annotated:
         raise UserError(f"--tier is for .eaf and .TextGrid files, and {path} has none. Leave it out.")
 

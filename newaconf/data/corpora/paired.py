@@ -19,7 +19,7 @@ _TextFiles = dict[tuple[Path, str], Path]
 
 def has_pairs(files: Sequence[Path]) -> bool:
     texts = _text_files(files)
-    return any(_transcript_of(file, texts) for file in files if is_named_as_audio(file))
+    return bool(texts) and any(_transcript_of(file, texts) for file in files if is_named_as_audio(file))
 
 
 def read_paired(clips: Sequence[Path], root: Path, language: str | None) -> dict[Path, list[CorpusEntry]]:
