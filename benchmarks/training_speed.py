@@ -94,7 +94,7 @@ def main() -> None:
         folder = Path(scratch)
         (folder / "tokenizer.model").write_bytes(tokenizer.serialised)
         write_wavs(folder, [*some, read_manifest(SHARED / "data/slr43/dev.jsonl")[0]])
-        torch.save(list(map(tuple, batches)), folder / "batches.pt")
+        torch.save([batch[:4] for batch in batches], folder / "batches.pt")
         peer = {}
         if options.peers:
             script = Path(__file__).with_name("training_speed_peer.py")

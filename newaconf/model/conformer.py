@@ -200,7 +200,8 @@ def _relative_shift(by_distance: Tensor) -> Tensor:
     so rows that are one shorter line the keys up.
     """
     frames = by_distance.shape[-2]
-    if torch.compiler.is_exporting():  # ONNX has no strides, and torch 2.10 cannot export `narrow` here.
+    # ONNX has no strides, a compiler chooses its own, and torch 2.10 cannot export `narrow` here.
+    if torch.compiler.is_compiling():
         _, flat, _ = by_distance.flatten(-2).split([frames - 1, frames * (2 * frames - 1), 1], -1)
         return flat.unflatten(-1, (frames, -1))[..., :frames]
     strides = (*by_distance.stride()[:-2], 2 * frames - 1, 1)
@@ -297,21 +298,30 @@ class MaskedBatchNorm(nn.Module):
         self.register_buffer("running_var", torch.ones(width))
         # Training in several processes replaces this with an all-reduce, so that they share statistics.
         self.sum_over_processes: Callable[[Tensor], Tensor] = torch.clone
+        # If several batches have been merged into x, this is the size of each. They share no statistics.
+        self.clips_in_a_batch: int | None = None
 
     def forward(self, x: Tensor, padding: Tensor) -> Tensor:
         x = x.float()
         if not self.training:
             return self._scale_and_shift(x - self.running_mean, self.running_var)
         real = (~padding[..., None]).float()
-        sums = self.sum_over_processes(torch.cat([(x * real).sum((0, 1)), real.sum((0, 1))]))
-        count = sums[-1].detach()
-        mean = sums[:-1] / count
+        x, real = (each.unflatten(0, (-1, self.clips_in_a_batch or x.shape[0])) for each in (x, real))
+        sums = self.sum_over_processes(torch.cat([_sum_by_batch(x * real), _sum_by_batch(real)], -1))
+        count = sums[..., -1:].detach()
+        mean = sums[..., :-1] / count
         centred = (x - mean) * real
-        variance = self.sum_over_processes(centred.square().sum((0, 1))) / count
+        variance = self.sum_over_processes(_sum_by_batch(centred.square())) / count
         with torch.no_grad():
-            self.running_mean.lerp_(mean, self.MOMENTUM)
-            self.running_var.lerp_(variance * count / (count - 1).clamp(min=1), self.MOMENTUM)
-        return self._scale_and_shift(centred, variance)
+            unbiased = variance * count / (count - 1).clamp(min=1)
+            self.running_mean.lerp_(mean.mean((0, 1, 2)), self.MOMENTUM)
+            self.running_var.lerp_(unbiased.mean((0, 1, 2)), self.MOMENTUM)
+        return self._scale_and_shift(centred, variance).flatten(0, 1)
 
     def _scale_and_shift(self, centred: Tensor, variance: Tensor) -> Tensor:
         return torch.addcmul(self.bias, centred, self.weight * (variance + self.EPSILON).rsqrt())
+
+
+def _sum_by_batch(x: Tensor) -> Tensor:
+    """From [batches, clips, frames, width] to [batches, 1, 1, width]."""
+    return x.sum((1, 2), keepdim=True)

@@ -32,7 +32,7 @@ class Dropout(nn.Dropout):
         super().__init__(0.0)
 
     def forward(self, x: Tensor) -> Tensor:
-        if not (self.training and self.p and x.is_cpu):
+        if not (self.training and self.p and x.is_cpu) or torch.compiler.is_compiling():
             return super().forward(x)
         mask = _long_mask(1 << (x.numel() + _MASK_OFFSETS).bit_length(), self.p, x.dtype)
         start = int(torch.randint(_MASK_OFFSETS, ()))
@@ -50,7 +50,7 @@ def biased_attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, dr
 
     No fused CPU kernel has dropout or a gradient for the bias, and torch's fallback uses its slow dropout.
     """
-    if dropout.training and query.is_cpu:
+    if dropout.training and query.is_cpu and not torch.compiler.is_compiling():
         scores = ((query * query.shape[-1] ** -0.5) @ key.mT).add_(bias)
         return dropout(scores.softmax(-1)) @ value
     probability = dropout.p if dropout.training else 0.0

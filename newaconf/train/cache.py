@@ -132,7 +132,7 @@ class CachedDataset(Dataset):
         samples = self._data.audio.read(example.clip)
         states = self._cache.encode(samples)  # The first call also prepares the weights.
         clips = max(round(self._config.batch_seconds / example.seconds), 1)
-        batch = collate([(states, example.targets)] * clips, cached=True)
+        batch = collate([(states, example.targets)] * clips, self._task.model.device, cached=True)
         # These are the seconds of work for a second of audio.
         encoding = _seconds_taken(lambda: self._cache.encode(samples)) / example.seconds
         training = (

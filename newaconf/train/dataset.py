@@ -35,8 +35,12 @@ from newaconf.utils.progress import read_ahead, track
 
 logger = logging.getLogger(__name__)
 
+# Batches of one size that go through the network together. Each is a list of item numbers.
+Pass = list[list[int]]
+
 _MAX_STORED_BYTES = 2 << 30  # Nine hours at 16 kHz.
 _LOADING_THREADS_FOR_A_GPU = 4  # On a CPU the step itself has a use for every core.
+_BUCKET_BITS = 4  # This gives eight lengths to an octave, so that at most a ninth of a batch is added.
 _IN_DEV = "it shares audio with a dev clip, whose score would be too good if it were trained on"
 _TRAINED_ON = "the model to fine-tune was trained on it, so it cannot be a dev clip"
 
@@ -240,22 +244,22 @@ class Dataset(ABC):
         """Return the input of one dev clip, which is never augmented."""
 
     def load_steps(
-        self, planned: Sequence[list[list[int]]], epoch: int, processes: Processes
+        self, planned: Sequence[list[Pass]], epoch: int, processes: Processes
     ) -> Iterator[MicroBatches]:
-        """Yield the batches of each step that a `Schedule` has planned, loaded while the one before runs."""
-        load = partial(self._load_step, epoch, processes)
+        """Yield the batches of each planned step, loaded while the one before runs."""
+        load = partial(self.load_step, epoch=epoch, processes=processes)
         if processes.device.type != "cpu":
             return read_ahead(load, planned, _LOADING_THREADS_FOR_A_GPU)
         # On a CPU, a second thread must not compute with torch, as cached items do. OpenMP would count more
         # threads than cores, and put the step's own to sleep between operations.
         return map(load, planned) if self.cached else read_ahead(load, planned, 1)
 
-    def _load_step(self, epoch: int, processes: Processes, batches: list[list[int]]) -> MicroBatches:
+    def load_step(self, passes: list[Pass], epoch: int, processes: Processes) -> MicroBatches:
         mine = []
-        for batch in batches:
-            items = [self.item(number, epoch) for number in processes.my_part(batch)]
-            mine.append(collate(items, cached=self.cached, pinned=processes.device.type == "cuda"))
-        return MicroBatches(mine, total_clips=sum(map(len, batches)))
+        for batches in passes:
+            items = [self.item(number, epoch) for batch in batches for number in processes.my_part(batch)]
+            mine.append(collate(items, processes.device, cached=self.cached)._replace(merged=len(batches)))
+        return MicroBatches(mine, total_clips=sum(len(batch) for batches in passes for batch in batches))
 
 
 class AudioDataset(Dataset):
@@ -283,17 +287,27 @@ class AudioDataset(Dataset):
         return torch.from_numpy(self._data.audio.read(self._data.dev[number].clip))
 
 
-def collate(items: Sequence[tuple[Tensor, Targets]], *, cached: bool, pinned: bool = False) -> Batch:
-    """Pad items into a batch. `pinned` memory can be copied to a GPU while that is busy."""
-    inputs, lengths = _pad([inputs.numpy() for inputs, _ in items], pinned)
-    targets, target_lengths = _pad([targets.astype(np.int64) for _, targets in items], pinned)
+def collate(items: Sequence[tuple[Tensor, Targets]], device: torch.device, *, cached: bool) -> Batch:
+    """Pad items into a batch on the host, from which `device` will take it.
+
+    For a GPU the length is rounded up, since cuDNN and cuFFT make a plan for each shape that is new to them.
+    """
+    time = max(len(inputs) for inputs, _ in items)
+    if device.type != "cpu":
+        time += -time % (1 << max(time.bit_length() - _BUCKET_BITS, 0))
+    pieces, pinned = max(len(targets) for _, targets in items), device.type == "cuda"
+    inputs, lengths = _pad([inputs.numpy() for inputs, _ in items], time, pinned)
+    targets, target_lengths = _pad([targets.astype(np.int64) for _, targets in items], pieces, pinned)
     return Batch(inputs, lengths, targets, target_lengths, cached)
 
 
-def _pad(sequences: Sequence[np.ndarray], pinned: bool) -> tuple[Tensor, Tensor]:
-    """From arrays [time, ...] to [batch, longest, ...] and lengths [batch], without torch's threads."""
+def _pad(sequences: Sequence[np.ndarray], time: int, pinned: bool) -> tuple[Tensor, Tensor]:
+    """From arrays [time, ...] to [batch, time, ...] and lengths [batch], without torch's threads.
+
+    `pinned` memory can be copied to a GPU while that is busy.
+    """
     lengths = torch.tensor([len(sequence) for sequence in sequences])
-    array = np.zeros((len(sequences), max(map(len, sequences)), *sequences[0].shape[1:]), sequences[0].dtype)
+    array = np.zeros((len(sequences), time, *sequences[0].shape[1:]), sequences[0].dtype)
     for row, sequence in zip(array, sequences, strict=True):
         row[: len(sequence)] = sequence
     padded = torch.from_numpy(array)

@@ -52,6 +52,7 @@ class Batch(NamedTuple):
     targets: Tensor  # [batch, pieces]
     target_lengths: Tensor  # [batch]
     cached: bool = False
+    merged: int = 1  # It holds this many batches of one size, each with its own batch-norm statistics.
 
 
 class Task(nn.Module, ABC):

@@ -4,29 +4,33 @@ import logging
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.parallel import DistributedDataParallel
 
 from newaconf.model import MaskedBatchNorm, describe_device, has_fast_bf16
 from newaconf.scoring import Scores, score
 from newaconf.train.cache import CachedDataset
 from newaconf.train.checkpoints import Checkpointer
+from newaconf.train.compiling import LayerCompiler, learning_layers, repays_compiling
 from newaconf.train.config import TrainConfig
-from newaconf.train.dataset import AudioDataset, Dataset, MicroBatches, TrainingData
+from newaconf.train.dataset import AudioDataset, Dataset, MicroBatches, Pass, TrainingData
 from newaconf.train.distributed import Processes
+from newaconf.train.merging import merge_batches, seconds_that_fit
 from newaconf.train.migration import migrate_optimizer_states
 from newaconf.train.optimizers import Schedule, make_optimizers, step_optimizer
 from newaconf.train.run_folder import EpochMetrics, Progress, RunSummary
-from newaconf.train.tasks import CtcTask, Task
-from newaconf.utils.errors import UserError
+from newaconf.train.tasks import Batch, CtcTask, Task
+from newaconf.utils.errors import UserError, first_line
 from newaconf.utils.progress import track
 
 logger = logging.getLogger(__name__)
@@ -36,6 +40,13 @@ _DEV_CLIPS_AT_ONCE = 256
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # On a CPU, bf16 speeds up only the matrix products. In a smaller network, casting would cost what they gain.
 _MIN_PARAMETERS_FOR_BF16_ON_A_CPU = 5_000_000
+# These are all but cuDNN's, which makes a plan for each shape that is new to it.
+_ATTENTION_BACKENDS = [
+    SDPBackend.FLASH_ATTENTION,
+    SDPBackend.EFFICIENT_ATTENTION,
+    SDPBackend.MATH,
+    SDPBackend.OVERRIDEABLE,
+]
 
 
 @dataclass(frozen=True)
@@ -65,6 +76,7 @@ class Trainer:
         self.progress = Progress()
         self._unread_losses: list[Tensor] = []
         self._skipped_in_a_row = 0
+        self._max_pass_seconds: float | None  # It is measured when a stage's first step is due.
 
         self.cache = None
         if isinstance(task, CtcTask) and task.config.cache.enabled:
@@ -104,7 +116,9 @@ class Trainer:
     def _train_epoch(self, epoch: int, deadline: float) -> bool:
         """Take the steps that remain of an epoch. Return False if the time runs out first."""
         stage, epoch_in_stage = self.stage, epoch - self.stage.first_epoch
-        planned = stage.schedule.steps(epoch_in_stage)[len(self.progress.losses) :]
+        if self._max_pass_seconds is None:
+            self._suit_device(epoch_in_stage, deadline)
+        planned = self._plan_passes(epoch_in_stage)[len(self.progress.losses) :]
         steps = stage.dataset.load_steps(planned, epoch_in_stage, self.processes)
         for count, batches in enumerate(
             track(steps, f"Epoch {epoch + 1}/{self.total_epochs}", len(planned)), 1
@@ -170,6 +184,41 @@ class Trainer:
         )
         return metrics
 
+    # Passes. A GPU mostly waits for its host to launch kernels, so it is given few passes, compiled.
+
+    def _suit_device(self, epoch: int, deadline: float) -> None:
+        """Decide how far the stage's batches are merged, and whether its layers are compiled."""
+        stage, processes = self.stage, self.processes
+        can_merge = self.train_step.batch_norms and stage.config.accumulate > processes.count
+        self._max_pass_seconds = self._measure_pass(epoch) if can_merge and stage.config.batch_clips else 0.0
+
+        steps, layers = self._plan_passes(epoch), learning_layers(self.task.model)
+        steps_left = stage.first_step + stage.schedule.total_steps - self.progress.step
+        layer_passes = steps_left * fmean(map(len, steps)) * len(layers)
+        if repays_compiling(processes, layer_passes, deadline - time.monotonic()):
+            merged = 2 * sum(len(each) > 1 for step in steps for each in step) > sum(map(len, steps))
+            self.train_step.compiler = LayerCompiler(layers, merged)
+
+    def _measure_pass(self, epoch: int) -> float:
+        """Return the most audio that every process has room for in a pass."""
+        dataset, processes = self.stage.dataset, self.processes
+        seconds = dataset.seconds(epoch)
+        longest = int(np.argmax(seconds))
+        batch = dataset.load_step([[[longest] * processes.count]], epoch, processes).mine[0]
+        rehearse, parameters = partial(self.train_step.rehearse, batch), self.train_step.parameter_count
+        return min(
+            processes.gather(seconds_that_fit(rehearse, seconds[longest], parameters, processes.device))
+        )
+
+    def _plan_passes(self, epoch: int) -> list[list[Pass]]:
+        """Return the passes of each step in an epoch of the stage."""
+        stage, count = self.stage, self.processes.count
+        steps = stage.schedule.steps(epoch)
+        if not (self._max_pass_seconds and stage.config.batch_clips):
+            return [[[batch] for batch in batches] for batches in steps]
+        seconds, clips = stage.dataset.seconds(epoch), stage.config.batch_clips * count
+        return [merge_batches(batches, seconds, clips, self._max_pass_seconds * count) for batches in steps]
+
     # Scoring
 
     def score_dev(self, task: Task) -> dict[str, Scores]:
@@ -212,6 +261,7 @@ class Trainer:
         self.stage = stage
         self.task.configure(stage.config)
         self.train_step = TrainStep(self.task, self.processes)
+        self._max_pass_seconds = None
         seconds = stage.dataset.seconds(0)
         logger.info(
             "Training %s parameters on %d clips (%.2f h) for %d epochs (%d steps), on %s in %s.",
@@ -347,10 +397,12 @@ class TrainStep:
         self.scaler = torch.amp.GradScaler(
             processes.device.type, init_scale=2.0**10, enabled=self.precision == "fp16"
         )
-        self._batch_norms = [module for module in task.modules() if isinstance(module, MaskedBatchNorm)]
+        self.batch_norms = [module for module in task.modules() if isinstance(module, MaskedBatchNorm)]
+        self.compiler: LayerCompiler | None = None
+        self._has_trained = False
         self._parallel = None
         if processes.count > 1:
-            for batch_norm in self._batch_norms:
+            for batch_norm in self.batch_norms:
                 batch_norm.sum_over_processes = processes.sum
             self._parallel = DistributedDataParallel(task)
 
@@ -360,22 +412,40 @@ class TrainStep:
         If the loss or a gradient is not finite, return NaN. The weights, the batch-norm statistics and
         the optimizers are then as they were.
         """
-        task = self.task.train()
-        statistics = [buffer for batch_norm in self._batch_norms for buffer in batch_norm.buffers()]
-        old_statistics = [buffer.clone() for buffer in statistics]
-        loss = self._accumulate_gradients(batches)
+        old_statistics = self._copy_statistics()
+        loss = self._try_compiled(batches, old_statistics) if self.compiler else None
+        if loss is None:
+            loss = self._accumulate_gradients(batches)
         for optimizer in self.optimizers:
             self.scaler.unscale_(optimizer)
-        norm = nn.utils.clip_grad_norm_(self._weights, task.config.optimiser.max_gradient_norm)
+        norm = nn.utils.clip_grad_norm_(self._weights, self.task.config.optimiser.max_gradient_norm)
 
-        is_finite = torch.cat([loss[None], norm[None], *statistics]).isfinite().all()
+        statistics = self._copy_statistics()
+        is_finite = torch.cat([loss[None], norm[None], statistics]).isfinite().all()
         for optimizer in self.optimizers:
             step_optimizer(optimizer, learning_rate, skip=~is_finite)
-        for buffer, old in zip(statistics, old_statistics, strict=True):
-            torch.where(is_finite, buffer, old, out=buffer)
+        self._set_statistics(statistics.where(is_finite, old_statistics))
         self.scaler.update()
-        task.zero_grad()
+        self._drop_gradients()
         return loss.where(is_finite, torch.nan)
+
+    def rehearse(self, batch: Batch) -> None:
+        """Take the memory that learning from the batch would take, and change nothing."""
+        statistics = self._copy_statistics()
+        with self._training_on(batch):
+            self.task(batch)
+        self._set_statistics(statistics)
+
+    def _try_compiled(self, batches: MicroBatches, old_statistics: Tensor) -> Tensor | None:
+        """If anything fails, forward or backward, undo the attempt and give up the compiler."""
+        try:
+            return self._accumulate_gradients(batches)
+        except Exception as error:
+            logger.warning("Going on uncompiled, which is only slower: %s", first_line(error))
+        self.compiler = None
+        self._set_statistics(old_statistics)
+        self._drop_gradients()
+        return None
 
     def _accumulate_gradients(self, batches: MicroBatches) -> Tensor:
         device, parallel = self.processes.device, self._parallel
@@ -383,13 +453,43 @@ class TrainStep:
         for count, batch in enumerate(batches.mine, 1):
             # The processes exchange their gradients only once, after the last batch.
             with parallel.no_sync() if parallel and count < len(batches.mine) else nullcontext():
-                with torch.autocast(device.type, _DTYPES[self.precision], enabled=self.precision != "fp32"):
+                with self._training_on(batch):
                     losses = (parallel or self.task)(batch)
                     loss = torch.stack(list(losses.values())).sum() / batches.total_clips
                 # The processes' gradients are averaged, and these are parts of a sum.
                 self.scaler.scale(loss * self.processes.count).backward()
             total += loss.detach()
         return self.processes.sum(total)
+
+    @contextmanager
+    def _training_on(self, batch: Batch) -> Iterator[None]:
+        """The context of a forward pass."""
+        if not (self._has_trained and self.task.model.training):  # This takes the host milliseconds.
+            self.task.train()
+            self._has_trained = True
+        for batch_norm in self.batch_norms:
+            batch_norm.clips_in_a_batch = len(batch.inputs) // batch.merged if batch.merged > 1 else None
+        with (
+            torch.autocast(self.processes.device.type, _DTYPES[self.precision], self.precision != "fp32"),
+            sdpa_kernel(_ATTENTION_BACKENDS),
+            self.compiler.applied(batch) if self.compiler else nullcontext(),
+        ):
+            yield
+
+    def _drop_gradients(self) -> None:
+        for weight in self._weights:
+            weight.grad = None
+
+    def _statistics(self) -> list[Tensor]:
+        return [each for norm in self.batch_norms for each in (norm.running_mean, norm.running_var)]
+
+    def _copy_statistics(self) -> Tensor:
+        """Return the running statistics of all batch norms, end to end."""
+        return torch.cat(self._statistics() or [torch.zeros(0, device=self.processes.device)])
+
+    def _set_statistics(self, values: Tensor) -> None:
+        if buffers := self._statistics():
+            torch._foreach_copy_(buffers, values.split([len(buffer) for buffer in buffers]))
 
     def state_dict(self) -> dict[str, Any]:
         return {

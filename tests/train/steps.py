@@ -27,6 +27,12 @@ def make_batches(*batches):
     return MicroBatches([collate(clips) for clips in batches], sum(map(len, batches)))
 
 
+def make_merged(*batches):
+    """Batches of one size, in one pass."""
+    step = make_batches([clip for batch in batches for clip in batch])
+    return step._replace(mine=[step.mine[0]._replace(merged=len(batches))])
+
+
 def first_gradient(train_step, step):
     """The loss, and then AdamW's momentum, which after one step is a multiple of the gradient."""
     loss = train_step(step, 1e-3)

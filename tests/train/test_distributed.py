@@ -9,7 +9,7 @@ import torch
 
 from newaconf.train import run_in_processes
 from tests.helpers import ROOT, noise, read_jsonl, tiny_model, tone_corpus, write_jsonl
-from tests.train.steps import CPU, first_gradient, make_batches, make_train_step
+from tests.train.steps import CPU, first_gradient, make_batches, make_merged, make_train_step
 
 CLIPS = [(noise(size, size), [2 + size % 3, 5]) for size in (9001, 4000, 6002, 3000, 7000, 5001, 8000)]
 # Uneven, in clips and in frames, so that a mean of the processes' means would differ.
@@ -20,7 +20,13 @@ def after_one_step(processes=None):
     model = tiny_model()
     parts = (processes.my_part(batch) if processes else batch for batch in BATCHES)
     step = make_batches(*parts)._replace(total_clips=len(CLIPS))
-    return [first_gradient(make_train_step(model, processes=processes), step), *model.encoder.buffers()]
+    pairs = (processes.my_part(batch) if processes else batch for batch in (CLIPS[:2], CLIPS[2:4]))
+    merged = make_merged(*pairs)._replace(total_clips=4)
+    return [
+        first_gradient(make_train_step(model, processes=processes), step),
+        *model.encoder.buffers(),
+        first_gradient(make_train_step(tiny_model(), processes=processes), merged),
+    ]
 
 
 def test_two_processes_give_the_gradient_and_statistics_of_one_with_the_doubled_batch(tmp_path):
