@@ -94,6 +94,9 @@ def transcribe(
     language: Language = None,
     batch_size: BatchSize = 32,
     device: Device = None,
+    nproc: Annotated[
+        int | None, Option(min=1, help="Share the work among this many processes, each with its own GPU.")
+    ] = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Transcribe recordings of any length.
@@ -122,6 +125,7 @@ def transcribe(
         language=language,
         batch_size=batch_size,
         device=device,
+        nproc=nproc,
         overwrite=overwrite,
     )
     print(result.text, end="")

@@ -44,10 +44,11 @@ class Request:
         n_best: int,
         tiers: Sequence[str],
         channel: int | None,
-        by_speaker: bool = False,
+        speakers: int | StrPath | None = None,
     ) -> None:
         self.inputs, self.timestamps, self.n_best = inputs, timestamps, n_best
-        self.tiers, self.channel, self.by_speaker = tiers, channel, by_speaker
+        self.tiers, self.channel, self.speakers = tiers, channel, speakers
+        self.by_speaker = by_speaker = speakers is not None
         self.output = Path(output) if output else None
         has_eaf = any(map(is_eaf, inputs))
         self.format = format = _choose_format(format, self.output or Path(), has_eaf)

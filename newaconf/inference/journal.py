@@ -1,24 +1,26 @@
 """The journal: a hidden file that holds the transcripts for one output file until that is written.
 
-Clips are transcribed a few minutes at a time, and each part is appended as one line. The parts are the same
-whether or not a run was broken, so their batches are too, and the results agree to the last digit.
+Each part of the clips is appended as one line when it is done, in whatever order that is.
 """
 
 import json
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from newaconf.audio import Clip, estimate_seconds
+from newaconf.audio import Clip
 from newaconf.decode import Hypothesis, Transcript
 from newaconf.formats import Segment, Word
 from newaconf.inference.batches import POOL_SECONDS
 from newaconf.inference.ledger import Origin, append_line, digest
-from newaconf.model import AcousticModel, CtcModel
-from newaconf.utils.progress import progress_bar
+from newaconf.inference.parts import split_into_parts, transcribe_parts
+from newaconf.inference.transcriber import Transcriber
+from newaconf.model import CtcModel
+from newaconf.utils.progress import track
+from newaconf.utils.work_queue import WorkQueue
 
 logger = logging.getLogger(__name__)
 
@@ -27,38 +29,31 @@ _CPU_PART_SECONDS = 300.0
 
 
 def transcribe_resumably(
-    transcribe: Callable[[Sequence[Clip]], Iterable[Transcript]],
-    clips: Sequence[Clip],
-    output: Path,
-    model: AcousticModel,
-    options: object,
-) -> Iterator[Transcript]:
-    """Yield what `transcribe` gives for `clips`, taking what it can from the journal of `output`.
+    transcriber: Transcriber, clips: Sequence[Clip], output: Path | None, method: str, queue: WorkQueue | None
+) -> list[Transcript]:
+    """The transcripts of `clips`, with what can be taken from the journal of `output`, if that is a file.
 
-    `options` are plain values that differ whenever the model's weights, or the way it is used, do.
+    `method` is the transcriber's for these clips.
     """
-    parts = _split_into_parts(clips, _CPU_PART_SECONDS if model.device.type == "cpu" else POOL_SECONDS)
-    if len(parts) < 2:
-        yield from transcribe(clips)
-        return
-    config = repr(model.config) if isinstance(model, CtcModel) else None
-    method = digest([options, config, dict(model.trained_on), model.device.type])
-    saved = _read_journal(output)
-    if saved:
-        logger.info("Going on with %s. What was transcribed in the same way is not done again.", output)
-    with progress_bar("All clips", len(clips)) as advance:
-        advance(0)
-        for part in parts:
-            origin = Origin(part, [method, list(map(str, part))])  # An error quotes its clip's name.
-            if transcripts := saved.get(origin.fingerprint()):
-                for error in filter(None, (transcript.error for transcript in transcripts)):
-                    logger.warning("%s", error)
-            else:
-                transcripts = list(transcribe(part))
-                if key := origin.fingerprint():
-                    _append(output, key, transcripts)
-            yield from transcripts
-            advance(len(part))
+    model = transcriber.recognizer.model
+    is_on_cpu = model.device.type == "cpu"
+    parts = split_into_parts(
+        clips, lambda clip: [clip], _CPU_PART_SECONDS if output and is_on_cpu else POOL_SECONDS
+    )
+    if output is None or len(parts) < 2:
+        done = dict(transcribe_parts(transcriber, parts, queue))
+    else:
+        config = repr(model.config) if isinstance(model, CtcModel) else None
+        options = [method, transcriber.options.batch_size]
+        way = digest([options, config, dict(model.trained_on), model.device.type])
+        # An error quotes its clip's name.
+        origins = [Origin(part, [way, list(map(str, part))]) for part in parts]
+        done = _saved_parts(output, origins)
+        for number, transcripts in transcribe_parts(transcriber, parts, queue, skip=set(done)):
+            done[number] = transcripts
+            if key := origins[number].fingerprint():
+                _append(output, key, transcripts)
+    return [transcript for number in range(len(parts)) for transcript in done[number]]
 
 
 def remove_journal(output: Path) -> None:
@@ -71,16 +66,16 @@ def _journal_of(output: Path) -> Path:
     return real.with_name(f".{digest(real.name)}.journal")
 
 
-def _split_into_parts(clips: Sequence[Clip], part_seconds: float) -> list[list[Clip]]:
-    parts: list[list[Clip]] = []
-    seconds = part_seconds
-    for clip in clips:
-        if seconds >= part_seconds:
-            parts.append([])
-            seconds = 0.0
-        parts[-1].append(clip)
-        seconds += estimate_seconds(clip)
-    return parts
+def _saved_parts(output: Path, origins: Sequence[Origin]) -> dict[int, list[Transcript]]:
+    """The transcripts that the journal holds of the parts with these `origins`, by the part's number."""
+    if not (saved := _read_journal(output)):
+        return {}
+    logger.info("Going on with %s. What was transcribed in the same way is not done again.", output)
+    keys = (origin.fingerprint() for origin in track(origins, "Checking the journal"))
+    found = {number: saved[key] for number, key in enumerate(keys) if saved.get(key)}
+    for error in (each.error for transcripts in found.values() for each in transcripts if each.error):
+        logger.warning("%s", error)
+    return found
 
 
 def _append(output: Path, key: str, transcripts: Sequence[Transcript]) -> None:

@@ -1,55 +1,33 @@
 """What `newaconf transcribe` does: find the documents that are still to be written, and write them."""
 
 import logging
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import cache, partial
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
-from newaconf.data import read_rows
-from newaconf.decode import BeamSearch, Transcript
+import torch
+
+from newaconf.decode import Transcript
 from newaconf.diarisation import Speakers
-from newaconf.formats import Eaf
-from newaconf.inference.documents import Document, Request, is_eaf, list_documents
+from newaconf.inference.documents import Document, Request, list_documents
 from newaconf.inference.journal import remove_journal, transcribe_resumably
-from newaconf.inference.ledger import IfExists, Ledger, digest
-from newaconf.inference.recognizer import Recognizer, as_recognizer
-from newaconf.inference.search import Words, list_words
-from newaconf.inference.turns import TurnSegmenter
-from newaconf.model import CtcModel, Head
+from newaconf.inference.ledger import IfExists, Ledger
+from newaconf.inference.parts import split_into_parts, transcribe_parts
+from newaconf.inference.pending import find_pending
+from newaconf.inference.recognizer import Recognizer
+from newaconf.inference.search import Words
+from newaconf.inference.transcriber import Options, Transcriber
+from newaconf.model import Head, choose_device
 from newaconf.text import Script, check_script
-from newaconf.utils.errors import UserError, first_few
-from newaconf.utils.files import (
-    AlreadyExists,
-    StrPath,
-    StrPaths,
-    as_paths,
-    check_not_read,
-    check_writable,
-    file_sha256,
-)
-from newaconf.utils.progress import track
+from newaconf.utils.errors import first_few, require
+from newaconf.utils.files import AlreadyExists, StrPath, StrPaths, as_paths, check_not_read
+from newaconf.utils.processes import Process, launch
+from newaconf.utils.work_queue import WorkQueue
 
 logger = logging.getLogger(__name__)
-
-_AskedFor = Callable[[Document], str | None]  # Gives the `asked_for` of a document's `LedgerEntry`.
-
-_EDITED = "Keeping what has been edited: %s. Move a file away to have it made again."
-_INCOMPLETE = "Some clips failed or were cut short when these were written: %s. --overwrite tries them again."
-_OUTDATED = (
-    "Out of date, since the recording or its segments have changed, but kept as it may have been edited: %s. "
-    "Move a file away to have it made again."
-)
-_OTHER_OPTIONS = (
-    "These were made with other --speakers, --words or --script, and are kept: %s. "
-    "--overwrite makes them again."
-)
-_RENEWED = "Transcribing again, since the recording or its segments have changed: %s."
-_SAVED_MEANWHILE = "Keeping what was saved meanwhile: %s."
-_UNKNOWN = "Nothing says what these were made from, so they are taken to be of the present recordings: %s."
 
 
 @dataclass
@@ -89,241 +67,139 @@ def transcribe(
     language: str | None = None,
     batch_size: int = 32,
     device: str | None = None,
+    nproc: int | None = 1,
     overwrite: bool = False,
 ) -> Transcription:
     """Transcribe audio files, folders, manifests and .eaf files into the file or folder `output`.
 
     The options are those of the command, and `tiers` is its --tier. With no `output`, the result holds the
     text. Work that is already done is not done again, and a draft that someone has edited is never lost.
+
+    `nproc` processes share the work, each with its own GPU. With None they are those that torchrun has
+    started, if any. Each of them must then make this call, and all but the first get an empty result.
     """
     check_script(script)
-    paths = as_paths(inputs)
     tiers = [tiers] if isinstance(tiers, str) else tiers
-    request = Request(paths, output, format, timestamps, n_best, tiers, channel, speakers is not None)
-    documents = list_documents(request)
-    who = (
-        None if speakers is None else Speakers(speakers, (clip for each in documents for clip in each.clips))
+    request = Request(as_paths(inputs), output, format, timestamps, n_best, tiers, channel, speakers)
+    options = Options(
+        model=model,
+        language=language,
+        device=device,
+        head=head,
+        lm=lm,
+        words=words,
+        search_settings={
+            "beam": beam,
+            "lm_weight": lm_weight,
+            "word_bonus": word_bonus,
+            "unseen_cost": unseen_cost,
+            "blank_penalty": blank_penalty,
+        },
+        script=script,
+        batch_size=batch_size,
     )
-    if who:
-        check_not_read([each.path for each in documents if each.path], who.files)
-    words = None if words is None else list_words(words)
-    words_digest = None if words is None else digest(sorted(set(words)))
+    if nproc == 1 or (nproc is None and not torch.distributed.is_torchelastic_launched()):
+        return _run(request, options, overwrite, queue=None)
+    require(nproc is None or nproc > 1, f"'nproc' must be at least 1, not {nproc}.")
+    is_loaded = isinstance(model, Recognizer)
+    require(not (is_loaded and nproc), "Each of several processes loads the model, so give its path.")
+    # A loaded model stays where its caller has put it, so its process takes no GPU.
+    kind = choose_device("cpu" if is_loaded else device)
+    return launch(partial(_run_in_process, request, options, overwrite), kind, nproc or 1)
 
-    def asked_for(document: Document) -> str | None:
-        asked = [who and who.setting(document.clips), words_digest, script]
-        return digest(asked) if any(asked) else None
 
-    @cache  # With nothing to do, no model is loaded.
-    def load() -> tuple[Recognizer, BeamSearch | None]:
-        recognizer = as_recognizer(model, language=language, device=device)
-        options = lm, words, beam, lm_weight, word_bonus, unseen_cost, blank_penalty
-        if all(option is None for option in options):
-            return recognizer, None
-        search = recognizer.beam_search(
-            lm,
-            words=words,
-            head=head,
-            beam=beam,
-            lm_weight=lm_weight,
-            word_bonus=word_bonus,
-            unseen_cost=unseen_cost,
-            blank_penalty=blank_penalty,
-        )
-        logger.info("Searching with the %s head: %s.", search.head, search.settings)
-        return recognizer, search
+def _run_in_process(request: Request, options: Options, overwrite: bool, process: Process) -> Transcription:
+    """The first process does all that one alone would. The others only transcribe parts for it."""
+    options, queue = replace(options, device=str(process.device)), WorkQueue(process)
+    if process.rank:
+        queue.serve(partial(Transcriber.like_the_first, request, options))
+        return Transcription()
+    with closing(queue):
+        return _run(request, options, overwrite, queue)
 
-    @cache
-    def method() -> str:
-        made_by = _method_digest(*load(), head, lm, request, who, documents)
-        return digest([made_by, script]) if script else made_by
 
-    result = Transcription()
-    if request.to_folder:
-        pending = _pending_in_folder(documents, overwrite, asked_for, result)
-    elif request.output:
-        pending = _pending_file(documents[0], request.output, paths, overwrite, method, asked_for, result)
-    else:
-        pending = {documents[0]: "keep"}
-
+def _run(request: Request, options: Options, overwrite: bool, queue: WorkQueue | None) -> Transcription:
+    documents = list_documents(request)
+    transcriber = Transcriber(request, options, _open_speakers(request, documents))
+    pending, stale = find_pending(request, documents, transcriber, overwrite)
+    result = Transcription(stale=list(stale))
     if pending:
-        recognizer, search = load()
-        clips = [clip for document in pending for clip in document.clips]
-        segmenter = TurnSegmenter(who) if who else None
-        each = partial(
-            recognizer.transcribe_each,
-            head=head,
-            search=search,
-            speakers=segmenter,
-            n_best=n_best,
-            batch_size=batch_size,
-        )
-        if request.output and not request.to_folder:
-            transcripts = transcribe_resumably(
-                each, clips, request.output, recognizer.model, [method(), batch_size]
-            )
-        else:
-            transcripts = each(clips)
-        if script:
-            transcripts = (transcript.in_script(script) for transcript in transcripts)
-        _write(pending, transcripts, method() if output else "", asked_for, request.to_folder, result)
-        if result.failed_clips:
-            logger.warning("%d of %d clips failed.", result.failed_clips, len(clips))
-        if result.cut_short_clips:
-            logger.warning("%d of %d transcripts were cut short.", result.cut_short_clips, len(clips))
+        clips = [clip for document in documents for clip in document.clips]
+        method = transcriber.method(clips) if request.output else ""
+        finished = _transcribe_documents(list(pending), request, transcriber, method, queue)
+        _write(finished, pending, request, transcriber, method, result)
     if request.output:
         remove_journal(request.output)
     return result
 
 
-def _write(
-    pending: dict[Document, IfExists],
-    transcripts: Iterator[Transcript],
+def _open_speakers(request: Request, documents: Sequence[Document]) -> Speakers | None:
+    if request.speakers is None:
+        return None
+    speakers = Speakers(request.speakers, (clip for document in documents for clip in document.clips))
+    check_not_read([document.path for document in documents if document.path], speakers.files)
+    return speakers
+
+
+def _transcribe_documents(
+    documents: Sequence[Document],
+    request: Request,
+    transcriber: Transcriber,
     method: str,
-    asked_for: _AskedFor,
-    to_folder: bool,
+    queue: WorkQueue | None,
+) -> Iterator[tuple[Document, list[Transcript]]]:
+    """Yield each document with the transcripts of its clips, as soon as it has them all."""
+    if not request.to_folder:
+        (document,) = documents
+        yield document, transcribe_resumably(transcriber, document.clips, request.output, method, queue)
+        return
+    # A part holds whole documents, so that all of it can be written when it is done.
+    parts = split_into_parts(documents, lambda document: document.clips)
+    clips = [[clip for document in part for clip in document.clips] for part in parts]
+    for number, transcripts in transcribe_parts(transcriber, clips, queue):
+        remaining = iter(transcripts)
+        for document in parts[number]:
+            yield document, list(islice(remaining, len(document.clips)))
+
+
+def _write(
+    finished: Iterable[tuple[Document, list[Transcript]]],
+    pending: dict[Document, IfExists],
+    request: Request,
+    transcriber: Transcriber,
+    method: str,
     result: Transcription,
 ) -> None:
-    """Write each document as soon as its clips are transcribed, so that a kill loses little."""
-    ledger, saved_meanwhile = Ledger(), []
-    for document, if_exists in pending.items():
-        own = list(islice(transcripts, len(document.clips)))
-        failed = sum(transcript.error is not None for transcript in own)
-        cut_short = sum(transcript.cut_short for transcript in own)
+    """Write each document as soon as it is finished, so that a kill loses little, and add it to `result`."""
+    ledger, script = Ledger(), transcriber.options.script
+    written, saved_meanwhile = set(), []
+    for document, transcripts in finished:
+        failed = sum(transcript.error is not None for transcript in transcripts)
+        cut_short = sum(transcript.cut_short for transcript in transcripts)
         result.failed_clips += failed
         result.cut_short_clips += cut_short
-        content = document.render(own)
+        content = document.render([each.in_script(script) if script else each for each in transcripts])
         if content is None:
             continue
         if document.path is None:
             result.text += content
             continue
+        origin, asked_for = document.origins[0], transcriber.asked_for(document.clips)
         try:
-            origin, faults = document.origins[0], failed + cut_short
-            ledger.write(document.path, content, origin, method, asked_for(document), faults, if_exists)
-            result.written.append(document.path)
+            ledger.write(
+                document.path, content, origin, method, asked_for, failed + cut_short, pending[document]
+            )
+            written.add(document)
         except AlreadyExists:  # Someone saved it while the model ran. The other files can still be written.
-            if not to_folder:
+            if not request.to_folder:
                 raise
-            saved_meanwhile.append(document.path)
-    next(transcripts, None)  # The progress bar leaves the screen only when the iterator ends.
-    _warn(_SAVED_MEANWHILE, saved_meanwhile)
+            saved_meanwhile.append(str(document.path))
+    result.written = [document.path for document in pending if document.path and document in written]
 
-
-def _method_digest(
-    recognizer: Recognizer,
-    search: BeamSearch | None,
-    head: Head | None,
-    lm: StrPath | None,
-    request: Request,
-    speakers: Speakers | None,
-    documents: Sequence[Document],
-) -> str:
-    """A digest of the model and its options. Ledgers store it, so the way it is made must not change."""
-    model = recognizer.model
-    pieces = model.tokenizer.pieces if isinstance(model, CtcModel) else None
-    searched_with = search and (search.head, repr(search.settings), *search.entries)
-    options = request.format, request.timestamps, request.n_best, searched_with
-    lm_hash = file_sha256(Path(lm)) if lm else None
-    method: list[object] = [model.fingerprint(), pieces, head or model.default_head, lm_hash, options]
-    if speakers:
-        method.append({"speakers": speakers.setting(clip for each in documents for clip in each.clips)})
-    return digest(method)
-
-
-def _pending_in_folder(
-    documents: Sequence[Document], overwrite: bool, asked_for: _AskedFor, result: Transcription
-) -> dict[Document, IfExists]:
-    """Files that exist are kept, so that the same command goes on after a kill, or with new recordings."""
-    ledger, pending = Ledger(), {}
-    paths_by_warning: dict[str, list[Path]] = defaultdict(list)
-    for document in track(documents, "Checking transcripts"):
-        path = document.path or Path()
-        if_exists, warning = _decide(document, path, ledger, overwrite, asked_for(document))
-        if if_exists:
-            check_writable(path, overwrite=True)
-            pending[document] = if_exists
-        if warning:
-            paths_by_warning[warning].append(path)
-    for warning, paths in paths_by_warning.items():
-        _warn(warning, paths)
-    if kept := len(documents) - len(pending):
-        logger.info("%d of %d recordings already have their transcripts.", kept, len(documents))
-    result.stale = paths_by_warning[_OUTDATED] + paths_by_warning[_INCOMPLETE]
-    return pending
-
-
-def _decide(
-    document: Document, path: Path, ledger: Ledger, overwrite: bool, asked_for: str | None
-) -> tuple[IfExists | None, str | None]:
-    """How to write a file in a folder, or None to leave it; and the warning to give, if any."""
-    if not path.is_file():
-        return "back up if edited" if overwrite else "keep", None
-    entry, is_unedited = ledger.find(path)
-    if overwrite and (is_unedited or entry is None or entry.content is None):
-        return "back up if edited", None
-    if entry is None:
-        ledger.adopt(path, document.origins[0])
-        return None, _UNKNOWN
-    if not any(origin.matches(entry) for origin in document.origins):
-        return ("back up", _RENEWED) if overwrite or is_unedited else (None, _OUTDATED)
-    if overwrite:
-        return None, _EDITED
-    if is_unedited and entry.faults:
-        return None, _INCOMPLETE
-    return None, _OTHER_OPTIONS if is_unedited and entry.asked_for != asked_for else None
-
-
-def _pending_file(
-    document: Document,
-    path: Path,
-    inputs: Sequence[Path],
-    overwrite: bool,
-    method: Callable[[], str],
-    asked_for: _AskedFor,
-    result: Transcription,
-) -> dict[Document, IfExists]:
-    """A single file is the very result that was asked for, so another model's must not pass for it."""
-    if overwrite or not path.is_file():
-        check_writable(path, overwrite=True)
-        if not overwrite:
-            return {document: "keep"}
-        return {document: "replace" if _is_untranscribed_input(path, inputs) else "back up if edited"}
-    entry, is_unedited = Ledger().find(path)
-    if entry is None:
-        if _links_to_recording(path, document):
-            return _pending_in_folder([document], False, asked_for, result)
-        reason = ""
-    elif not any(origin.matches(entry) for origin in document.origins):
-        reason = ", and its recordings were others or have changed"
-    elif entry.method and entry.method != method():
-        reason = ", and was made with another model or other options"
-    elif is_unedited and entry.faults:
-        _warn(_INCOMPLETE, [path])
-        result.stale = [path]
-        return {}
-    else:
-        logger.info("Nothing is new, so %s stays as it is.", path)
-        return {}
-    raise AlreadyExists(
-        f"{path} already exists{reason}. Write somewhere else, or give --overwrite, which saves any edits."
-    )
-
-
-def _is_untranscribed_input(path: Path, inputs: Sequence[Path]) -> bool:
-    """Whether `path` is an input manifest with no transcripts, which loses nothing by being replaced."""
-    is_input = path.resolve() in [source.resolve() for source in inputs]
-    return is_input and not any("pred_text" in row for _, row in read_rows(path))
-
-
-def _links_to_recording(draft: Path, document: Document) -> bool:
-    """Whether `draft` names the document's recording as its own. Only an ELAN file can."""
-    with suppress(UserError, OSError):
-        if is_eaf(draft) and document.clips:
-            linked = (link.follow(draft.parent) for link in Eaf(draft).links.values())
-            return any(path and path.samefile(document.clips[0].path) for path in linked)
-    return False
-
-
-def _warn(message: str, paths: Sequence[Path]) -> None:
-    if paths:
-        logger.warning(message, first_few(list(map(str, paths))))
+    clip_count = sum(len(document.clips) for document in pending)
+    if saved_meanwhile:
+        logger.warning("Keeping what was saved meanwhile: %s.", first_few(saved_meanwhile))
+    if result.failed_clips:
+        logger.warning("%d of %d clips failed.", result.failed_clips, clip_count)
+    if result.cut_short_clips:
+        logger.warning("%d of %d transcripts were cut short.", result.cut_short_clips, clip_count)

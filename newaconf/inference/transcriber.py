@@ -1,0 +1,113 @@
+"""A model with the options of one run of `transcribe`, and the digests by which a later run knows them."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from newaconf.audio import Clip
+from newaconf.decode import BeamSearch, Transcript
+from newaconf.diarisation import Speakers
+from newaconf.inference.documents import Request
+from newaconf.inference.ledger import digest
+from newaconf.inference.recognizer import Recognizer, as_recognizer
+from newaconf.inference.search import Words, list_words
+from newaconf.inference.turns import TurnSegmenter
+from newaconf.model import CtcModel, Head
+from newaconf.text import Script
+from newaconf.utils.errors import require
+from newaconf.utils.files import StrPath, file_sha256
+
+logger = logging.getLogger(__name__)
+
+# What the first process tells the others: who speaks, and a digest of the model and its options.
+Briefing = tuple[Speakers | None, str]
+
+
+@dataclass(frozen=True)
+class Options:
+    """How to transcribe, as the user gave it. What is None in `search_settings` is left to its default."""
+
+    model: StrPath | Recognizer
+    language: str | None
+    device: str | None
+    head: Head | None
+    lm: StrPath | None
+    words: Words | None
+    search_settings: Mapping[str, Any]
+    script: Script | None
+    batch_size: int
+
+
+class Transcriber:
+    """A function from clips to their transcripts. A run with nothing to do never loads its model."""
+
+    def __init__(self, request: Request, options: Options, speakers: Speakers | None) -> None:
+        self.options, self._request, self._speakers = options, request, speakers
+        self._segmenter = TurnSegmenter(speakers) if speakers else None
+        self._words = None if options.words is None else list_words(options.words)
+        self._words_digest = None if self._words is None else digest(sorted(set(self._words)))
+
+    def __call__(self, clips: Sequence[Clip]) -> list[Transcript]:
+        transcripts = self.recognizer.transcribe_each(
+            clips,
+            head=self.options.head,
+            search=self._search,
+            speakers=self._segmenter,
+            n_best=self._request.n_best,
+            batch_size=self.options.batch_size,
+        )
+        return list(transcripts)
+
+    @cached_property
+    def recognizer(self) -> Recognizer:
+        return as_recognizer(self.options.model, language=self.options.language, device=self.options.device)
+
+    @cached_property
+    def _search(self) -> BeamSearch | None:
+        lm, head, settings = self.options.lm, self.options.head, self.options.search_settings
+        if all(option is None for option in (lm, self._words, *settings.values())):
+            return None
+        search = self.recognizer.beam_search(lm, words=self._words, head=head, **settings)
+        logger.info("Searching with the %s head: %s.", search.head, search.settings)
+        return search
+
+    # Ledgers store these two digests, so a new option may enter one only when it is given.
+
+    def method(self, clips: Sequence[Clip]) -> str:
+        """A digest of the model and all its options, which a single output file must match to be kept."""
+        speakers = [{"speakers": self._speakers.setting(clips)}] if self._speakers else []
+        method = digest([*self._model_and_search, *speakers])
+        return digest([method, self.options.script]) if self.options.script else method
+
+    def asked_for(self, clips: Sequence[Clip]) -> str | None:
+        """A digest of the options that are known without loading the model, or None if none were given."""
+        asked = [self._speakers and self._speakers.setting(clips), self._words_digest, self.options.script]
+        return digest(asked) if any(asked) else None
+
+    @cached_property
+    def _model_and_search(self) -> list[object]:
+        model, search, request, lm = self.recognizer.model, self._search, self._request, self.options.lm
+        pieces = model.tokenizer.pieces if isinstance(model, CtcModel) else None
+        searched_with = search and (search.head, repr(search.settings), *search.entries)
+        options = request.format, request.timestamps, request.n_best, searched_with
+        lm_hash = file_sha256(Path(lm)) if lm else None
+        return [model.fingerprint(), pieces, self.options.head or model.default_head, lm_hash, options]
+
+    # Several processes
+
+    def briefing(self) -> Briefing:
+        return self._speakers, digest(self._model_and_search)
+
+    @classmethod
+    def like_the_first(cls, request: Request, options: Options, briefing: Briefing) -> "Transcriber":
+        """The transcriber of another process, once it is known to give what the first one's does."""
+        speakers, expected = briefing
+        transcriber = cls(request, options, speakers)
+        require(
+            digest(transcriber._model_and_search) == expected,
+            "The processes differ in their model, language model or options. Give every machine the same.",
+        )
+        return transcriber
