@@ -50,6 +50,7 @@ class SearchSettings:
 
     On each frame the search tries the `pieces_per_frame` likeliest pieces, ignores any step whose acoustic
     score falls `margin` below the best one, in natural logs, and keeps the `beam` best results.
+    An RNN-T's hypotheses share their tries: `beam + pieces_per_frame` of them at a time.
     The defaults give the language model no weight.
     """
 

@@ -24,7 +24,7 @@ from newaconf.decode.ctc_beam import TopSymbols, align_pieces, penalise_blank, p
 from newaconf.decode.ctc_beam_batched import batched_search
 from newaconf.decode.fusion import Fusion, Lexicon
 from newaconf.decode.fusion_tables import FusionTables, build_fusion_tables
-from newaconf.decode.rnnt_beam import RnntBeams
+from newaconf.decode.rnnt_beam import rnnt_search
 from newaconf.decode.word_list import WordList, entry_bonuses
 from newaconf.lm.query import LanguageModel, TableModel
 from newaconf.model import CtcModel, Encoded, Head, exact_float32, punctuate
@@ -35,6 +35,7 @@ Frames = TypeVar("Frames", TopSymbols, Tensor)
 # A search's batch is far larger than the encoder's, since each frame costs nearly the same for any number
 # of clips. These bound its frames times its beam, and so its memory.
 _MAX_CTC_ENTRIES, _MAX_RNNT_ENTRIES = 1 << 24, 1 << 20
+_RNNT_STATE_IN_FRAMES = 256
 
 
 class SearchInput(NamedTuple, Generic[Frames]):
@@ -145,7 +146,7 @@ class CtcBeamSearch(BeamSearch[TopSymbols]):
 
 
 class RnntBeamSearch(BeamSearch[Tensor]):
-    """Runs `RnntBeams` on any device."""
+    """Runs `rnnt_search` on any device."""
 
     head = "rnnt"
 
@@ -165,9 +166,11 @@ class RnntBeamSearch(BeamSearch[Tensor]):
     def _search(self, clips: Sequence[Tensor], n_best: int) -> list[list[SearchResult]]:
         assert self.model.transducer is not None
         assert self.tables is not None
-        beams = RnntBeams(self.model.transducer, self.tables, self.settings, self.lexicon.unknown)
-        lengths, max_frames = [len(clip) + 1 for clip in clips], _MAX_RNNT_ENTRIES / self.settings.beam
-        return _in_batches(partial(beams.search, n_best=n_best), clips, lengths, max_frames)
+        search = partial(rnnt_search, self.model.transducer, self.tables, self.settings, self.lexicon.unknown)
+        # A hypothesis has a large state of its own, so a batch of short clips must not have too many.
+        lengths = [max(len(clip), _RNNT_STATE_IN_FRAMES) for clip in clips]
+        max_frames = _MAX_RNNT_ENTRIES / self.settings.beam
+        return _in_batches(partial(search, n_best=n_best), clips, lengths, max_frames)
 
 
 def _in_batches(

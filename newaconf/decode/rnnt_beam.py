@@ -1,6 +1,8 @@
-"""RNN-T beam search over a batch of clips, frame by frame, with the same fusion as the CTC search.
+"""RNN-T beam search over a batch of clips, in tensors of fixed shape, with the CTC search's fusion.
 
-The hypotheses of all clips lie in one flat list, so the joint and the predictor run only for the live ones.
+The search is alignment-length synchronous (Saon et al., 2020). In each step, every hypothesis emits either
+the blank, and moves on by a frame, or a piece, and stays. So each step is the same work however many pieces
+a frame has, and all the alignments that reach one frame with the same pieces do so in the same step.
 
 The probability of a blank depends on the hypothesis. One that breaks off in a word expects only the rest
 of that word, so it skips seconds of other speech at almost no cost, while its rivals pay for each piece.
@@ -12,186 +14,220 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding
 from torch.nn.utils.rnn import pad_sequence
 
-from newaconf.decode.base import SearchResult, SearchSettings, Token
+from newaconf.decode.base import SearchResult, SearchSettings
+from newaconf.decode.cuda_graphs import GraphedStep
 from newaconf.decode.fusion_tables import HASH_BASE, FusionTables, Texts
 from newaconf.decode.greedy import rnnt_greedy
+from newaconf.decode.rnnt_predictor import StepPredictor
+from newaconf.decode.rnnt_trail import BLANK_MOVE, STEPS_IN_A_RUN, Trail
 from newaconf.model import Transducer
 
-_NO_TOKEN = -1
 _PENALTIES_FOR_SILENCE = 2  # In blank penalties. Untuned, that is about what a piece costs.
+# On a GPU each new shape needs a new graph, which does not repay its capture for fewer hypotheses than this.
+_FEWEST_TO_SET_ASIDE = 1024
+
+
+def rnnt_search(
+    transducer: Transducer,
+    tables: FusionTables,
+    settings: SearchSettings,
+    unknown: int | None,
+    clips: Sequence[Tensor],
+    n_best: int,
+) -> list[list[SearchResult]]:
+    """The `n_best` texts of each clip, best first, from its encoded frames [frames, width].
+
+    `unknown` is the id of <unk>, which spells nothing and is never emitted.
+    """
+    beams = RnntBeams(transducer, tables, settings, unknown, clips)
+    while remaining := len(beams.clips):
+        step, finished = GraphedStep(beams.step, beams.clips.device), 0
+        enough = 1 if beams.clips.is_cpu else min(math.ceil(_FEWEST_TO_SET_ASIDE / settings.beam), remaining)
+        while finished < enough:
+            for _ in range(STEPS_IN_A_RUN):
+                step()
+            beams.trail.end_run()
+            finished = int(beams.are_finished().sum())
+        beams.set_aside_finished()
+    return beams.trail.best(n_best)
 
 
 class _Hypotheses(NamedTuple):
-    """Every field is [hypotheses, ...]. A hypothesis stands for all the alignments of its pieces so far."""
+    """Every field is [clips, beam, ...]. A hypothesis stands for all the alignments of its pieces so far."""
 
-    clip: Tensor
-    score: Tensor  # less its clip's peaks so far, so that float32 stays precise however long the clip
-    key: Tensor  # a hash of the clip and the pieces
-    last_token: Tensor  # an index into the search's record of tokens
-    predictor_out: Tensor
-    hidden: Tensor  # with `cell`, the state of the predictor's LSTM
-    cell: Tensor
+    score: Tensor  # less the peaks so far, so that float32 stays precise however long the clip
+    score_if_silent: Tensor  # once the alignments that have emitted nothing on this frame have paid for it
+    frame: Tensor  # counted through all the clips
+    emitted: Tensor  # the number of pieces on this frame, in the alignment that has the fewest
+    key: Tensor  # a hash of the pieces
+    predictor: Tensor  # its state
     texts: Texts
 
     def take(self, index: Tensor) -> "_Hypotheses":
-        return _Hypotheses._make([*(each[index] for each in self[:-1]), self.texts.take(index)])
+        fields = (each.index_select(0, index) for each in self[:-1])
+        return _Hypotheses._make([*fields, self.texts.take(index)])
 
 
-def _concatenate(parts: Sequence[_Hypotheses]) -> _Hypotheses:
-    *columns, texts = zip(*parts, strict=True)
-    joined_texts = Texts._make(map(torch.cat, zip(*texts, strict=True)))
-    return _Hypotheses._make([*map(torch.cat, columns), joined_texts])
+class _Extensions(NamedTuple):
+    """Hypotheses that are one piece longer than their parents. Every field is [clips, extensions]."""
+
+    score: Tensor
+    key: Tensor
+    move: Tensor
+    probability: Tensor  # of the piece, without the blank penalty
+    texts: Texts
 
 
 class RnntBeams:
-    """Searches batches of clips. `unknown` is the id of <unk>, which spells nothing and is never emitted."""
+    """The state of the search, which `step` changes in place so that it can be replayed.
+
+    A hypothesis keeps its slot in the beam until an extension beats it. So a blank costs only the joint.
+    """
 
     def __init__(
-        self, transducer: Transducer, tables: FusionTables, settings: SearchSettings, unknown: int | None
+        self,
+        transducer: Transducer,
+        tables: FusionTables,
+        settings: SearchSettings,
+        unknown: int | None,
+        clips: Sequence[Tensor],
     ) -> None:
         self.transducer, self.tables, self.settings, self.unknown = transducer, tables, settings, unknown
-        self._record: list[tuple[Tensor, ...]] = []  # The index of each token's predecessor, then its fields.
-        self._recorded = 0
+        self.predictor, self.symbols = StepPredictor(transducer), transducer.blank + 1
+        device, shape = tables.closes.device, (len(clips), settings.beam)
+        self.trail = Trail(*shape, self.symbols, device)
 
-    def search(self, clips: Sequence[Tensor], n_best: int) -> list[list[SearchResult]]:
-        """The `n_best` texts of each clip, best first, from its encoded frames [frames, width]."""
-        self._record, self._recorded = [], 0
-        frames = pad_sequence(list(clips))
-        lengths = torch.tensor([len(clip) for clip in clips], device=frames.device)
-        encoder_out = self.transducer.from_encoder(frames)
-        silence_costs = self._silence_costs(frames, lengths)
-        beam, done = self._start(len(clips), encoder_out), []
-        peaks = encoder_out.new_zeros(encoder_out.shape[:2])
-        for time, frame in enumerate(encoder_out):
-            going_on = lengths[beam.clip] > time
-            done.append(beam.take(~going_on))
-            beam = self._step(time, frame, silence_costs[time], beam.take(going_on))
-            peaks[time].scatter_reduce_(0, beam.clip, beam.score, "amax", include_self=False)
-            beam = beam._replace(score=beam.score - peaks[time, beam.clip])
-        offsets = peaks.numpy(force=True).sum(0, np.float64)  # On the host: MPS has no float64.
-        return self._finish(_concatenate([*done, beam]), offsets.tolist(), n_best)
+        # The clips lie end to end. A hypothesis that has finished reads the frame after its clip, in vain.
+        lengths = torch.tensor([len(clip) for clip in clips], device=device)
+        self.frames = transducer.from_encoder(torch.cat([*clips, clips[0].new_zeros(1, clips[0].shape[1])]))
+        self.silence_costs = _silence_costs(transducer, clips, lengths, settings.blank_penalty)
 
-    def _silence_costs(self, frames: Tensor, lengths: Tensor) -> Tensor:
-        """The cost [frames, clips] of emitting nothing, from encoded frames [frames, clips, width]."""
-        costs = torch.zeros(frames.shape[:2])
-        if len(frames):
-            for clip, tokens in enumerate(rnnt_greedy(self.transducer, frames.transpose(0, 1), lengths)):
-                costs[[token.frame for token in tokens], clip] = _PENALTIES_FOR_SILENCE
-        return costs.to(frames.device) * self.settings.blank_penalty
-
-    def _start(self, count: int, like: Tensor) -> _Hypotheses:
-        """An empty hypothesis for each of `count` clips, with the type and device of `like`."""
-        # Zeros, as in training, whatever the model's greedy decoding feeds: scores must be probabilities.
-        zeros = like.new_zeros(count, 1, self.transducer.config.predictor_width)
-        predictor_out, state = self.transducer.predict(zeros)
-        clip = torch.arange(count, device=like.device)
-        hidden, cell = (each.transpose(0, 1) for each in state)
-        score, key, last = like.new_zeros(count), (clip + 1) * HASH_BASE, torch.full_like(clip, _NO_TOKEN)
-        texts = self.tables.start(count)
-        return _Hypotheses(clip, score, key, last, predictor_out[:, 0], hidden, cell, texts)
-
-    def _step(self, time: int, frame: Tensor, silence_costs: Tensor, active: _Hypotheses) -> _Hypotheses:
-        """Emit up to `max_symbols` pieces on a frame [clips, joint width], and then the blank."""
-        waiting = []  # Hypotheses that have emitted the blank, and wait for the next frame.
-        best = frame.new_full([len(frame)], -math.inf)
-        for emitted in range(self.transducer.config.max_symbols + 1):
-            logits = self.transducer.join(frame[active.clip], active.predictor_out).float()
-            log_probs = logits.clone()
-            log_probs[:, -1] -= self.settings.blank_penalty
-            log_probs = log_probs.log_softmax(-1)
-            of_blank = log_probs[:, -1] if emitted else log_probs[:, -1] - silence_costs[active.clip]
-            waiting.append(active._replace(score=active.score + of_blank))
-            best = best.scatter_reduce(0, active.clip, waiting[-1].score, "amax")
-            if emitted == self.transducer.config.max_symbols:
-                break
-            longer = self._extend(time, active, logits, log_probs[:, :-1], best - self.settings.margin)
-            if longer is None:
-                break
-            active = longer
-        merged = _merge(_concatenate(waiting))
-        merged = merged.take(merged.score > best[merged.clip] - self.settings.margin)
-        return merged.take(_best_of_each_clip(merged.clip, merged.score, self.settings.beam))
-
-    def _extend(
-        self, time: int, active: _Hypotheses, logits: Tensor, log_probs: Tensor, floors: Tensor
-    ) -> _Hypotheses | None:
-        """The best hypotheses that are one piece longer, if any stays above its clip's floor.
-
-        The pieces' `log_probs` score them. Their confidence comes from the model's own `logits`.
-        """
-        if self.unknown is not None:
-            log_probs[:, self.unknown] = -math.inf
-        likeliest = log_probs.topk(min(self.settings.pieces_per_frame, log_probs.shape[1]))
-        scores = active.score[:, None] + likeliest.values
-        parents, choices = (scores > floors[active.clip, None]).nonzero(as_tuple=True)
-        if not len(parents):
-            return None
-        pieces = likeliest.indices[parents, choices]
-        texts, gains = self.tables.advance(active.texts.take(parents), pieces, self.settings)
-        scores = scores[parents, choices] + gains
-        kept = _best_of_each_clip(active.clip[parents], scores, self.settings.beam)
-
-        shorter, pieces = active.take(parents[kept]), pieces[kept]
-        state = shorter.hidden.transpose(0, 1).contiguous(), shorter.cell.transpose(0, 1).contiguous()
-        embedded = self.transducer.embedding(pieces[:, None])
-        predictor_out, (hidden, cell) = self.transducer.predict(embedded, state)
-        probabilities = logits.softmax(-1)[parents[kept], pieces]
-        self._record.append((shorter.last_token, pieces, torch.full_like(pieces, time), probabilities))
-        self._recorded += len(kept)
-        return _Hypotheses(
-            clip=shorter.clip,
-            score=scores[kept],
-            key=(shorter.key + pieces + 1) * HASH_BASE,
-            last_token=torch.arange(self._recorded - len(kept), self._recorded, device=kept.device),
-            predictor_out=predictor_out[:, 0],
-            hidden=hidden.transpose(0, 1),
-            cell=cell.transpose(0, 1),
-            texts=texts.take(kept),
+        # These have a row for each clip that is still searched.
+        self.clips, self.ends = torch.arange(len(clips), device=device), lengths.cumsum(0)[:, None]
+        slots = torch.arange(settings.beam, device=device).repeat(len(clips), 1)
+        score = torch.where(slots == 0, 0.0, -math.inf)
+        frame = (self.ends - lengths[:, None]).repeat(1, settings.beam)
+        self.beam = _Hypotheses(
+            score=score,
+            score_if_silent=score - self.silence_costs[frame],
+            frame=frame,
+            emitted=torch.zeros_like(slots),
+            key=slots + 1,  # No two are ever the same, even in empty slots.
+            predictor=self.predictor.start.repeat(*shape, 1),
+            texts=tables.start(*shape),
         )
 
-    def _finish(self, beam: _Hypotheses, offsets: list[float], n_best: int) -> list[list[SearchResult]]:
-        """End each sentence, and add up the sequences of pieces that spell the same text."""
-        ends = torch.full_like(beam.clip, self.tables.symbols - 1)
-        texts, gains = self.tables.advance(beam.texts, ends, self.settings)
-        beam = _merge(beam._replace(score=beam.score + gains, key=texts.hash * HASH_BASE + beam.clip))
-        beam = beam.take(_best_of_each_clip(beam.clip, beam.score, n_best))
-        record = [torch.cat(column).cpu().numpy() for column in zip(*self._record, strict=True)]
-        results: list[list[SearchResult]] = [[] for _ in offsets]
-        finalists = zip(beam.clip.tolist(), beam.score.tolist(), beam.last_token.tolist(), strict=True)
-        for clip, score, index in finalists:
-            tokens = []
-            while index != _NO_TOKEN:
-                index, *fields = (column[index].item() for column in record)
-                tokens.append(Token(*fields))
-            tokens.reverse()
-            pieces = [token.piece for token in tokens]
-            results[clip].append(SearchResult(pieces, offsets[clip] + score, tokens))
-        return results
+    def step(self) -> None:
+        """Let each hypothesis emit one symbol, and keep the best. On a GPU, this never waits for the host."""
+        beam = self.beam
+        frames = embedding(beam.frame, self.frames)  # This copies rows faster than indexing does.
+        logits = self.transducer.join(frames, self.predictor.output(beam.predictor)).float()
+        logits[..., -1].sub_(self.settings.blank_penalty)
+        log_probs, goes_on = logits.log_softmax(-1), beam.frame < self.ends
+        after_blank = torch.where(goes_on, beam.score_if_silent + log_probs[..., -1], beam.score)
+        longer, peak = self._extend(log_probs, goes_on, after_blank)
+
+        # An extension that is in the beam already adds to that hypothesis, and has its times if likelier.
+        twins, has_twin = _find(beam.key, longer.key)
+        after_piece = torch.where(has_twin, longer.score.gather(1, twins), -math.inf)
+        longer.score.scatter_add_(1, twins, torch.where(has_twin, -math.inf, 0.0))
+        score, frame = torch.logaddexp(after_blank, after_piece), beam.frame + goes_on
+        score_if_silent = torch.logaddexp(after_blank - self.silence_costs[frame], after_piece)
+
+        # The best of the others meets the worst hypothesis, the second meets the second worst, and so on.
+        best_first = longer.score.topk(self.settings.beam).indices
+        rivals = torch.empty_like(best_first).scatter_(1, score.argsort(stable=True), best_first)
+        rival_score = longer.score.gather(1, rivals)
+        is_new = rival_score > score
+        chosen = torch.where(is_new, rivals, twins)
+        moves = longer.move.gather(1, chosen)
+        parents, pieces = moves // self.symbols, moves % self.symbols
+
+        torch.sub(torch.where(is_new, rival_score, score), peak, out=beam.score)
+        torch.sub(torch.where(is_new, rival_score, score_if_silent), peak, out=beam.score_if_silent)
+        torch.where(is_new, beam.frame.gather(1, parents), frame, out=beam.frame)
+        torch.mul(is_new, beam.emitted.gather(1, parents) + 1, out=beam.emitted)
+        for field, extended in zip((beam.key, *beam.texts), (longer.key, *longer.texts), strict=True):
+            torch.where(is_new, extended.gather(1, chosen), field, out=field)
+        self._predict(is_new, parents, pieces)
+        moves = torch.where(is_new | (after_piece > after_blank), moves, BLANK_MOVE)
+        self.trail.add_step(self.clips, moves, longer.probability.gather(1, chosen), peak)
+
+    def _extend(self, log_probs: Tensor, goes_on: Tensor, after_blank: Tensor) -> tuple[_Extensions, Tensor]:
+        """Each clip's likeliest extensions, and its peak [clips, 1]: the best score before their fusion.
+
+        Only these few are shown to the language model. `log_probs` [clips, beam, pieces + 1] is overwritten.
+        """
+        beam, settings = self.beam, self.settings
+        of_blank = log_probs[..., -1]
+        # The log of the sum of all probabilities, if the blank got its penalty back.
+        unpenalised_total = torch.logaddexp(of_blank + settings.blank_penalty, (-of_blank.expm1()).log())
+
+        for symbol in {self.transducer.blank, self.unknown} - {None}:
+            log_probs[..., symbol].fill_(-math.inf)
+        may_grow = goes_on & (beam.emitted < self.transducer.config.max_symbols)
+        scores = log_probs.add_(torch.where(may_grow, beam.score, -math.inf)[..., None]).flatten(1)
+        scores, moves = scores.topk(min(settings.beam + settings.pieces_per_frame, scores.shape[1]))
+        parents, pieces = moves // self.symbols, moves % self.symbols
+        peak = after_blank.amax(1, keepdim=True).maximum(scores[:, :1])
+
+        texts = Texts._make(each.gather(1, parents) for each in beam.texts)
+        texts, gains = self.tables.advance(texts, pieces, settings)
+        longer = _Extensions(
+            score=torch.where(scores > peak - settings.margin, scores + gains, -math.inf),
+            key=beam.key.gather(1, parents) * HASH_BASE + pieces + 1,
+            move=moves,
+            probability=(scores - (beam.score + unpenalised_total).gather(1, parents)).exp(),
+            texts=texts,
+        )
+        return longer, peak
+
+    def _predict(self, is_new: Tensor, parents: Tensor, pieces: Tensor) -> None:
+        """Give each new hypothesis its parent's predictor state, advanced by its piece: all [clips, beam]."""
+        states, is_new, pieces = self.beam.predictor.flatten(0, 1), is_new.flatten(), pieces.flatten()
+        firsts = torch.arange(0, len(states), self.settings.beam, device=states.device)
+        parents = (firsts[:, None] + parents).flatten()
+        if states.is_cpu:  # About a fifth are new, but a GPU cannot pick them out without the host's help.
+            rows = is_new.nonzero()[:, 0]
+            advanced = self.predictor.advance(states.index_select(0, parents[rows]), pieces[rows])
+            states.index_copy_(0, rows, advanced)
+        else:
+            torch.where(is_new[:, None], self.predictor.advance(states[parents], pieces), states, out=states)
+
+    def are_finished(self) -> Tensor:
+        """Whether each clip's hypotheses have all passed its last frame. More steps then change nothing."""
+        return (self.beam.frame == self.ends).all(1)
+
+    def set_aside_finished(self) -> None:
+        """End the sentences of the finished clips, and keep only the others."""
+        are_finished = self.are_finished()
+        finished, others = are_finished.nonzero()[:, 0], (~are_finished).nonzero()[:, 0]
+        end = finished.new_full([1], self.tables.symbols - 1)
+        texts, gains = self.tables.advance(self.beam.texts.take(finished), end, self.settings)
+        self.trail.end_clips(self.clips[finished], self.beam.score[finished] + gains, texts.hash)
+        self.beam, self.clips, self.ends = self.beam.take(others), self.clips[others], self.ends[others]
 
 
-def _merge(hypotheses: _Hypotheses) -> _Hypotheses:
-    """One hypothesis for each key, with the sum of their probabilities and the likeliest one's tokens."""
-    order, ranks = _ranked(hypotheses.key, hypotheses.score)
-    groups, scores = (ranks == 0).cumsum(0) - 1, hypotheses.score[order]
-    best = hypotheses.take(order[ranks == 0])
-    totals = torch.zeros_like(best.score).index_add(0, groups, (scores - best.score[groups]).exp())
-    return best._replace(score=best.score + totals.log())
+def _silence_costs(
+    transducer: Transducer, clips: Sequence[Tensor], lengths: Tensor, penalty: float
+) -> Tensor:
+    """The cost of emitting nothing on each frame of the clips, laid end to end with one frame more."""
+    costs, first = torch.zeros(sum(map(len, clips)) + 1), 0
+    if penalty and any(map(len, clips)):
+        by_clip = rnnt_greedy(transducer, pad_sequence(list(clips), batch_first=True), lengths)
+        for clip, tokens in zip(clips, by_clip, strict=True):
+            costs[[first + token.frame for token in tokens]] = _PENALTIES_FOR_SILENCE * penalty
+            first += len(clip)
+    return costs.to(lengths.device)
 
 
-def _best_of_each_clip(clips: Tensor, scores: Tensor, count: int) -> Tensor:
-    """The indices of each clip's `count` best scores, best first."""
-    order, ranks = _ranked(clips, scores)
-    return order[ranks < count]
-
-
-def _ranked(groups: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
-    """The indices that sort by group and then from the best score down, and the rank of each in its group."""
-    by_score = scores.argsort(descending=True, stable=True)
-    in_order, by_group = groups[by_score].sort(stable=True)
-    ranks = torch.arange(len(groups), device=groups.device) - torch.searchsorted(in_order, in_order)
-    return by_score[by_group], ranks
+def _find(keys: Tensor, among: Tensor) -> tuple[Tensor, Tensor]:
+    """For each of `keys`, its place in the same row of `among`, and whether it is there at all."""
+    ordered, places = among.sort()
+    found = torch.searchsorted(ordered, keys).clamp_(max=among.shape[1] - 1)
+    return places.gather(1, found), ordered.gather(1, found) == keys

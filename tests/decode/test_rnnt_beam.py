@@ -1,18 +1,19 @@
 from collections import defaultdict
 from dataclasses import replace
 from functools import cache
-from itertools import product
+from itertools import accumulate, product
 
 import numpy as np
 import pytest
 import torch
 
-from newaconf.decode import RnntBeamSearch, SearchSettings
-from newaconf.decode.rnnt_beam import RnntBeams
+from newaconf.decode import RnntBeamSearch, SearchSettings, rnnt_greedy
+from newaconf.decode.rnnt_beam import RnntBeams, rnnt_search
 from newaconf.lm.query import load_language_model
 from newaconf.model import TransducerConfig
 from tests.decode.searches import PIECES, assert_n_best, exhaustive, tiny_lm
 from tests.helpers import DEVICES, tiny_model
+from tests.pretend_gpu import counting
 
 WIDE = SearchSettings(beam=4096, lm_weight=0.7, word_bonus=0.9, unseen_cost=1.3, margin=80)
 
@@ -23,6 +24,11 @@ def tiny_search(arpa, settings, device):
     model.transducer.from_predictor.weight *= 20
     model.transducer.output.weight *= 3
     return RnntBeamSearch(model.to(device), load_language_model(arpa), settings)
+
+
+@torch.no_grad()
+def results(search, clips, n_best=1):
+    return rnnt_search(search.model.transducer, search.tables, search.settings, 0, clips, n_best)
 
 
 @torch.no_grad()
@@ -43,15 +49,19 @@ def every_alignment(transducer, frames, penalty):
             greedy.append(best)
             spoken.add(time)
 
-    on_one_frame = [run for length in range(3) for run in product(range(1, len(PIECES)), repeat=length)]
     by_pieces = defaultdict(list)
-    for runs in product(on_one_frame, repeat=len(frames)):
-        pieces, total = (), 0.0
-        for time, run in enumerate(runs):
-            for piece in run:
-                total, pieces = total + log_probs(time, pieces)[piece], (*pieces, piece)
-            total += log_probs(time, pieces)[-1] - 2 * penalty * (time in spoken and not run)
-        by_pieces[pieces].append(total)
+    for counts in product(range(2 * len(frames) + 1), repeat=len(frames)):
+        ends = list(accumulate(counts))
+        if any(end > 2 * (time + 1) for time, end in enumerate(ends)):  # Two for each frame so far.
+            continue
+        for pieces in product(range(1, len(PIECES)), repeat=sum(counts)):
+            total = 0.0
+            for time, (count, end) in enumerate(zip(counts, ends, strict=True)):
+                total += sum(
+                    log_probs(time, pieces[:place])[pieces[place]] for place in range(end - count, end)
+                )
+                total += log_probs(time, pieces[:end])[-1] - 2 * penalty * (time in spoken and not count)
+            by_pieces[pieces].append(total)
     return {pieces: np.logaddexp.reduce(scores) for pieces, scores in by_pieces.items()}
 
 
@@ -88,8 +98,58 @@ def test_a_narrow_beam_gives_a_clip_the_same_result_in_any_batch(tmp_path, devic
 def test_the_blank_penalty_does_not_flatter_confidence(tmp_path):
     search = tiny_search(tiny_lm(tmp_path, "words"), replace(WIDE, beam=4, blank_penalty=3), "cpu")
     transducer, frames = search.model.transducer, torch.randn(6, 32)
-    ((found,),) = RnntBeams(transducer, search.tables, search.settings, 0).search([frames], 1)
+    ((found,),) = results(search, [frames])
     assert found.tokens
     for count, token in enumerate(found.tokens):
         own = logits(transducer, frames[token.frame], found.pieces[:count]).softmax(-1)[token.piece]
         assert token.probability == pytest.approx(float(own), abs=1e-5)
+
+
+@torch.no_grad()
+def test_a_beam_of_one_with_no_weights_is_greedy_decoding(tmp_path):
+    search = tiny_search(tiny_lm(tmp_path, "words"), SearchSettings(beam=1), "cpu")
+    transducer, frames, lengths = search.model.transducer, 3 * torch.randn(4, 30, 32), [30, 1, 17, 8]
+    transducer.output.bias[0] = -100  # Greedy decoding would emit <unk>.
+    rows = logits(transducer, frames, ())
+    transducer.output.bias[-1] += (rows[..., :-1].amax(-1) - rows[..., -1]).median()
+    expected = rnnt_greedy(transducer, frames, torch.tensor(lengths))
+    assert {0, 2} <= set(np.bincount([token.frame for token in expected[0]]))
+    clips = [clip[:length] for clip, length in zip(frames, lengths, strict=True)]
+    for (found,), tokens in zip(results(search, clips), expected, strict=True):
+        np.testing.assert_allclose(found.tokens, tokens, atol=1e-5)
+
+
+def test_a_piece_has_the_time_of_its_likeliest_alignment(tmp_path):
+    search = tiny_search(tiny_lm(tmp_path, "pieces"), replace(WIDE, word_bonus=0), "cpu")
+    frames, times = 3 * torch.randn(2, 32), set()
+
+    def log_prob(piece, time):
+        path = [(each, (), -1) for each in range(time)] + [(time, (), piece)]
+        path += [(each, (piece,), -1) for each in range(time, len(frames))]
+        steps = ((logits(search.model.transducer, frames[at], before), symbol) for at, before, symbol in path)
+        return sum(row.log_softmax(-1)[symbol] for row, symbol in steps)
+
+    for found in results(search, [frames], 1000)[0]:
+        if len(found.tokens) == 1:
+            piece, time, _ = found.tokens[0]
+            assert log_prob(piece, time) > log_prob(piece, 1 - time)
+            times.add(time)
+    assert times == {0, 1}
+
+
+def test_the_largest_word_bonus_fills_each_frame_and_ends(tmp_path):
+    search = tiny_search(tiny_lm(tmp_path, "words"), replace(WIDE, beam=3, word_bonus=100), "cpu")
+    ((found,),) = results(search, [torch.randn(20, 32)])
+    assert len(found.pieces) == 2 * 20
+
+
+@pytest.mark.pretend_gpu
+@torch.no_grad()
+def test_a_step_never_waits_for_the_host(tmp_path):
+    search = tiny_search(tiny_lm(tmp_path, "words"), replace(WIDE, beam=4), "pretend").with_entries(["काक"])
+    clips = [torch.randn(frames, 32).to("pretend") for frames in (40, 3)]
+    beams = RnntBeams(search.model.transducer, search.tables, search.settings, 0, clips)
+    with counting() as counts:
+        beams.step()
+    assert not counts.waits
+    assert counts.operations.total() < 270
