@@ -118,10 +118,10 @@ class _Container:
                 now = seconds
             if (form := (frame.format.name, frame.layout, rate)) != last_form:
                 to_float, last_form = av.AudioResampler(format="flt"), form
-            for converted in to_float.resample(frame):
-                samples, position = np.asarray(converted.to_ndarray(), np.float32), round(now * rate)
-                yield rate, position, samples.reshape(converted.samples, -1)
-                now, decoded = (position + converted.samples) / rate, decoded + converted.samples / rate
+            for samples in _as_arrays(frame, to_float):
+                position = round(now * rate)
+                yield rate, position, samples
+                now, decoded = (position + len(samples)) / rate, decoded + len(samples) / rate
 
     def _frames(self, offset: float) -> Iterator[av.AudioFrame]:
         """The frames from a little before `offset`. Damage fails if it leaves a gap after that."""
@@ -220,6 +220,21 @@ def open_container(
                 _kept_open[key] = container
             if len(_kept_open) > _FILES_KEPT_OPEN:
                 _kept_open.pop(next(iter(_kept_open))).closing.close()
+
+
+def _as_arrays(frame: av.AudioFrame, to_float: av.AudioResampler) -> Iterator[NDArray[np.float32]]:
+    """A frame's samples, [time, channels]."""
+    channels = frame.layout.nb_channels
+    # Lossy codecs give floats already, and FFmpeg's conversion of so short a frame costs more than decoding.
+    if frame.format.name == "fltp" and channels <= 2:
+        samples = np.empty((frame.samples, channels), np.float32)
+        planes: Any = frame.planes  # They are buffers, which their stubs do not say.
+        for channel, plane in enumerate(planes):
+            samples[:, channel] = np.frombuffer(plane, np.float32, frame.samples)
+        yield samples
+        return
+    for converted in to_float.resample(frame):
+        yield np.asarray(converted.to_ndarray(), np.float32).reshape(converted.samples, -1)
 
 
 def _split_amr_frames(packet: bytes, codec: str) -> Iterator[bytes | None]:
