@@ -16,7 +16,7 @@ from itertools import islice
 from pathlib import Path
 
 from newaconf.data.manifest import SPLITS, TRAIN, Utterance, read_rows, row_clip, row_speaker, text_field
-from newaconf.data.overlap import ClipSpan, share_speech
+from newaconf.data.overlap import ClipSpan, SpanIndex
 from newaconf.formats import PathSpeller, closest_paths
 from newaconf.utils.errors import UserError
 from newaconf.utils.files import cache_folder, to_json_lines, write_atomically
@@ -55,6 +55,7 @@ class _RecordRow:
 
 
 _RowKey = Callable[[_RecordRow], Hashable]
+_RowFinder = Callable[[_RecordRow], list[_RecordRow]]  # It gives the earlier rows that match a row.
 
 
 class SplitHistory:
@@ -68,7 +69,7 @@ class SplitHistory:
         self._own_record = cache_folder() / "splits" / f"{name}.jsonl"
 
         manifests = filter(Path.is_file, (out_dir / f"{split}.jsonl" for split in SPLITS))
-        in_folder = [replace(row, split=path.stem) for path in manifests for row in self._read(path)]
+        in_folder = [row for path in manifests for row in self._read(path, path.stem)]
         self.folder_splits, _ = _match_rows(self._rows, in_folder)  # Each utterance's split in `out_dir`.
         self.records: list[Path] = []
         self.recorded_in_train = [False] * len(utterances)
@@ -129,13 +130,13 @@ class SplitHistory:
             if found and sum(found) >= _NEARLY_ALL * len(found):
                 yield path, own_time is not None and times[path] > own_time
 
-    def _read(self, path: Path) -> Iterator[_RecordRow]:
+    def _read(self, path: Path, split: str | None = None) -> Iterator[_RecordRow]:
         """Yield as many rows of a record or a manifest as can be read: a damaged one is soon replaced."""
         try:
             for where, row in read_rows(path):
                 clip = row_clip({"offset": 0} | row, path.parent, where)
                 utterance = Utterance(clip, text_field(row, "text", where), clip.duration, row_speaker(row))
-                yield self._to_row(utterance, str(row.get("split")))
+                yield self._to_row(utterance, split or str(row.get("split")))
         except UserError as error:
             logger.warning("%s The sides of its clips from there on are not known.", error)
 
@@ -153,25 +154,48 @@ def _match_rows(
     The strictest match is tried first. Speakers talk across each other, so a row that is unchanged must keep
     its own split, whatever it overlaps.
     """
+    if not earlier:
+        return [None] * len(rows), []
     moves = _moved_recordings(rows, earlier)
-    left = [replace(row, audio_filepath=moves.get(row.audio_filepath, row.audio_filepath)) for row in earlier]
-    splits: list[str | None] = [None] * len(rows)
-    passes: list[tuple[_RowKey, bool]] = [
-        (lambda row: (row.audio_filepath, row.span, row.content), False),  # Nothing has changed.
-        (lambda row: (row.audio_filepath, row.span), False),  # The text was corrected.
-        (lambda row: row.audio_filepath, True),  # The boundaries were moved.
+    left = [
+        replace(row, audio_filepath=moves[row.audio_filepath]) if row.audio_filepath in moves else row
+        for row in earlier
     ]
-    for key, needs_overlap in passes:
-        candidates, matched = _group_by(key, left), set()
+    splits: list[str | None] = [None] * len(rows)
+    for finder in (_unchanged, _with_corrected_text, _with_moved_boundaries):
+        find, matched = finder(left), set()
         for index, row in enumerate(rows):
-            if splits[index] is None:
-                same = candidates.get(key(row), [])
-                if needs_overlap:
-                    same = [old for old in same if share_speech(row.span, old.span)]
-                splits[index] = max((old.split for old in same), default=None)  # "train" sorts last.
+            if splits[index] is None and (same := find(row)):
+                splits[index] = max(old.split for old in same)  # "train" sorts last.
                 matched.update(same)
         left = [row for row in left if row not in matched]
     return splits, left
+
+
+def _unchanged(earlier: Sequence[_RecordRow]) -> _RowFinder:
+    return _with_same(lambda row: (row.audio_filepath, row.span, row.content), earlier)
+
+
+def _with_corrected_text(earlier: Sequence[_RecordRow]) -> _RowFinder:
+    return _with_same(lambda row: (row.audio_filepath, row.span), earlier)
+
+
+def _with_same(key: _RowKey, earlier: Sequence[_RecordRow]) -> _RowFinder:
+    groups = _group_by(key, earlier)
+    return lambda row: groups.get(key(row), [])
+
+
+def _with_moved_boundaries(earlier: Sequence[_RecordRow]) -> _RowFinder:
+    groups = _group_by(lambda row: row.audio_filepath, earlier)
+    indexes = {path: SpanIndex([row.span for row in group]) for path, group in groups.items()}
+
+    def find(row: _RecordRow) -> list[_RecordRow]:
+        path = row.audio_filepath
+        return (
+            [groups[path][each] for each in indexes[path].sharing_speech(row.span)] if path in groups else []
+        )
+
+    return find
 
 
 def _moved_recordings(rows: Sequence[_RecordRow], earlier: Sequence[_RecordRow]) -> dict[str, str]:

@@ -2,9 +2,11 @@
 
 import logging
 import math
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
+from itertools import accumulate
 from pathlib import Path
 
 from newaconf.audio import Clip
@@ -22,6 +24,25 @@ ClipSpan = tuple[float, float | None, int | None]
 ClipRecord = Mapping[str, Sequence[ClipSpan]]
 
 
+class SpanIndex:
+    """The spans of one recording, sorted so that each of its clips need not be compared with all of them."""
+
+    def __init__(self, spans: Sequence[ClipSpan]) -> None:
+        self._spans = sorted(enumerate(spans), key=lambda numbered: numbered[1][0])
+        self._starts = [offset for _, (offset, _, _) in self._spans]
+        self._latest_ends = list(accumulate((_end(span) for _, span in self._spans), max))
+
+    def sharing_speech(self, span: ClipSpan) -> list[int]:
+        """Return the positions of the spans that overlap `span` by more than a corrected boundary would."""
+        return [position for position, other in self._near(span) if _share_speech(span, other)]
+
+    def overlaps(self, span: ClipSpan) -> bool:
+        return any(_shared_seconds(span, other) > _ROUNDING_SECONDS for _, other in self._near(span))
+
+    def _near(self, span: ClipSpan) -> list[tuple[int, ClipSpan]]:
+        return self._spans[bisect_right(self._latest_ends, span[0]) : bisect_left(self._starts, _end(span))]
+
+
 def overlapping(clips: Sequence[Clip], others: Iterable[Clip]) -> list[bool]:
     """Tell for each clip whether it overlaps one of `others`, in the same file or a byte-identical copy."""
     size, digest = cache(_file_size), cache(file_sha256)
@@ -34,11 +55,8 @@ def overlapping(clips: Sequence[Clip], others: Iterable[Clip]) -> list[bool]:
     for other in others:
         if size(other.path) in sizes:
             spans[digest(other.path)].append(_span(other))
-    return [
-        size(clip.path) in sizes
-        and any(_shared_seconds(_span(clip), span) > _ROUNDING_SECONDS for span in spans[digest(clip.path)])
-        for clip in clips
-    ]
+    index = cache(lambda name: SpanIndex(spans[name]))
+    return [size(clip.path) in sizes and index(digest(clip.path)).overlaps(_span(clip)) for clip in clips]
 
 
 def record_clips(clips: Iterable[Clip], earlier: ClipRecord) -> ClipRecord:
@@ -56,16 +74,16 @@ def overlapping_record(clips: Sequence[Clip], record: ClipRecord) -> list[bool]:
     """Tell for each clip whether it shares speech with one that `record_clips` was given."""
     size, key = cache(_file_size), cache(_recording_key)
     sizes = {name.partition(":")[0] for name in record}  # Only files of these sizes need to be read.
+    index = cache(lambda name: SpanIndex(record.get(name, ())))
     return [
         bool(record)
         and str(size(clip.path)) in sizes
-        and any(share_speech(_span(clip), span) for span in record.get(key(clip.path), ()))
+        and bool(index(key(clip.path)).sharing_speech(_span(clip)))
         for clip in clips
     ]
 
 
-def share_speech(one: ClipSpan, other: ClipSpan) -> bool:
-    """Whether two spans of a recording overlap by more than a corrected boundary would."""
+def _share_speech(one: ClipSpan, other: ClipSpan) -> bool:
     halves = (duration / 2 for _, duration, _ in (one, other) if duration is not None)
     return _shared_seconds(one, other) > min([_NUDGE_SECONDS, *halves])
 
@@ -73,8 +91,12 @@ def share_speech(one: ClipSpan, other: ClipSpan) -> bool:
 def _shared_seconds(*spans: ClipSpan) -> float:
     if len({channel for _, _, channel in spans} - {None}) > 1:
         return 0.0
-    end = min(math.inf if duration is None else offset + duration for offset, duration, _ in spans)
-    return end - max(offset for offset, _, _ in spans)
+    return min(map(_end, spans)) - max(offset for offset, _, _ in spans)
+
+
+def _end(span: ClipSpan) -> float:
+    offset, duration, _ = span
+    return math.inf if duration is None else offset + duration
 
 
 def _span(clip: Clip) -> ClipSpan:

@@ -7,6 +7,7 @@ import logging
 import math
 import os
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -33,7 +34,7 @@ logger = logging.getLogger(__name__)
 _SHORT_WORDS, _MEDIUM_WORDS = 5, 10
 _THREADS = min(max(os.cpu_count() or 1, 4), 16)  # Even on two cores, some can wait for a slow disk.
 # Work that takes less than this for each item is mostly Python's, and threads only get in each other's way.
-_QUICK_SECONDS = 0.001
+_QUICK_SECONDS, _ITEMS_JUDGED = 0.001, 16
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -164,12 +165,13 @@ def seconds_or_error(clip: Clip, *, whole: bool = False) -> float | str:
 
 def measure_in_threads(measure: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
     """Like `map`, but with a progress bar, and a few items at a time once they prove to be slow."""
-    remaining, slow_in_a_row = track(items, "Measuring audio"), 0
+    remaining = track(items, "Measuring audio")
+    were_slow: deque[bool] = deque(maxlen=_ITEMS_JUDGED)
     for item in remaining:
         started = time.perf_counter()
         result = measure(item)
-        slow_in_a_row = slow_in_a_row + 1 if time.perf_counter() - started > _QUICK_SECONDS else 0
+        were_slow.append(time.perf_counter() - started > _QUICK_SECONDS)
         yield result
-        if slow_in_a_row > 1:  # One alone may only have been interrupted.
+        if sum(were_slow) > (len(were_slow) + 1) / 2:  # A few may only have been interrupted.
             break
     yield from read_ahead(measure, remaining, _THREADS)

@@ -1,6 +1,21 @@
 import json
+import threading
+import time
 
 import pytest
+
+from newaconf.data import measure_in_threads
+
+
+def test_results_keep_their_order_when_slow_work_moves_to_threads():
+    def measure(number):
+        time.sleep(0.002 * (number >= 30))
+        return number, threading.current_thread() is threading.main_thread()
+
+    numbers, were_inline = zip(*measure_in_threads(measure, range(60)), strict=True)
+    assert numbers == tuple(range(60))
+    assert were_inline[0]
+    assert not were_inline[-1]
 
 
 def test_text_is_counted_raw_and_binned_as_in_the_paper(cli, shop):
