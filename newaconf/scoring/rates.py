@@ -39,12 +39,16 @@ class EditCounts:
 
     @classmethod
     def of_characters(cls, reference: str, hypothesis: str) -> Self:
-        return cls._between(reference, hypothesis)
+        return cls._between(reference, hypothesis, expected_edits=len(reference) // 10)
 
     @classmethod
-    def _between(cls, reference: Sequence[str], hypothesis: Sequence[str]) -> Self:
+    def _between(
+        cls, reference: Sequence[str], hypothesis: Sequence[str], expected_edits: int | None = None
+    ) -> Self:
+        """With `expected_edits`, only a band of the table is filled in. The total is exact all the same."""
         # jiwer counts the same edits from the same library, but first makes objects of the whole alignment.
-        edits = [edit[0] for edit in Levenshtein.editops(reference, hypothesis).as_list()]
+        found = Levenshtein.editops(reference, hypothesis, score_hint=expected_edits)
+        edits = [edit[0] for edit in found.as_list()]
         return cls(edits.count("replace"), edits.count("delete"), edits.count("insert"), len(reference))
 
     @classmethod

@@ -92,7 +92,7 @@ def _joined(words: Sequence[_Word]) -> str:
 
 
 def _character_edits(reference: str, hypothesis: str) -> int:
-    return Levenshtein.distance(reference, hypothesis)
+    return Levenshtein.distance(reference, hypothesis, score_hint=len(reference) // 10)
 
 
 def _texts_by_speaker(words: Sequence[_Word]) -> dict[str, str]:
