@@ -3,7 +3,9 @@
 Each command imports what it needs when it runs, so that `--help` does not wait for torch.
 """
 
+import atexit
 import errno
+import gc
 import io
 import logging
 import os
@@ -53,6 +55,7 @@ _HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage")
 def main(arguments: list[str] | None = None) -> None:
     if _HUGE_PAGES.exists():  # Or else much of a CPU's time goes on faulting tensors in, 4 kB at a time.
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    _collect_less_garbage()
     logger = logging.getLogger("newaconf")
     logger.setLevel(logging.INFO)
     logger.addHandler(_handler)
@@ -73,6 +76,12 @@ def main(arguments: list[str] | None = None) -> None:
     except OSError as error:
         logger.error("%s", _describe(error))
         sys.exit(1)
+
+
+def _collect_less_garbage() -> None:
+    """Python looks through all of torch's objects several times as they load, and again as it exits."""
+    gc.set_threshold(2000, 10, 50)
+    atexit.register(gc.freeze)
 
 
 def _run(arguments: list[str] | None) -> None:
