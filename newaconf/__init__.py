@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from newaconf.scoring import score
     from newaconf.scoring.report import analyze
     from newaconf.spotting import search
-    from newaconf.train.run import finetune
+    from newaconf.train.run import distill, finetune
 
 __version__ = "0.4.0"
 
@@ -23,6 +23,7 @@ _MODULES = {
     "load": "inference",
     "prepare": "data.prepare",
     "finetune": "train.run",
+    "distill": "train.run",
     "build_lm": "lm.build",
     "tune": "experiments.tune",
     "transcribe": "inference",

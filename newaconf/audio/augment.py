@@ -141,6 +141,11 @@ class Augmenter:
             samples = add_reverb(samples, self._noise.draw(len(samples), fresh), self._sample_rate, fresh)
         return samples
 
+    def original_times(self, seconds: NDArray[np.float64], item: int, epoch: int) -> NDArray[np.float64]:
+        """Where these moments of the item lie in its clip. Those in an added pause lie outside it."""
+        speed, stretch, pauses = (each[item] for each in self._tempos(epoch))
+        return (seconds - pauses[0]) * speed * stretch
+
     def _draw_tempos(self, epoch: int) -> _Tempos:
         random, change = self._random(_TEMPO_DRAWS, epoch), self._config.speed_change
         speeds = np.repeat(_COPY_SPEEDS[: self._copies], len(self._seconds))

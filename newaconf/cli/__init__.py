@@ -28,7 +28,7 @@ app = typer.Typer(
 )
 for command in (
     *(data.prepare, data.stats, data.segment, data.pseudo_label, data.align),
-    *(models.tokenizer, models.convert, models.train, models.danda, models.export),
+    *(models.tokenizer, models.convert, models.train, models.distill, models.danda, models.export),
     *(decoding.transcribe, spotting.search, decoding.lm, decoding.tune),
     *(evaluation.score, evaluation.analyze, evaluation.benchmark, recipe.results),
 ):

@@ -8,7 +8,32 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 import newaconf
-from newaconf.cli.options import SOME_CLIPS_FAILED, Device, Language, Model, Overwrite
+from newaconf.cli.options import SOME_CLIPS_FAILED, Device, Inputs, Language, Model, Overwrite
+
+# The options of a training run.
+TrainManifests = Annotated[list[Path], Option(help="A manifest to learn from; may be repeated.")]
+DevManifest = Annotated[Path, Option(help="The manifest on which the best epoch is chosen.")]
+RunFolder = Annotated[Path, Option(help="The experiment folder. The model goes in its model/.")]
+Init = Annotated[str | None, Option(help="A model to fine-tune: folder, checkpoint or Hub id.")]
+TrainedHeads = Annotated[
+    Literal["ctc", "rnnt", "hybrid"] | None,
+    Option(help="What to train. The default is what --init has, or ctc."),
+]
+Tokenizer = Annotated[
+    Path | None, Option(help="A tokenizer.model. The default is that of --init, or a new one.")
+]
+Config = Annotated[
+    str, Option(metavar="PRESET|YAML", help="default, frozen, paper, cpu-hour, or a YAML file.")
+]
+Assignments = Annotated[
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change one setting; may be repeated.")
+]
+Noise = Annotated[
+    Path | None, Option(metavar="FOLDER", help="Recordings for augmentation to add as its noise.")
+]
+MaxHours = Annotated[float | None, Option(min=0, help="Stop after this long. The same command then resumes.")]
+Nproc = Annotated[int, Option(min=1, help="Train in this many processes, with a GPU for each.")]
+LogTo = Annotated[Literal["tensorboard", "wandb"] | None, Option(help="Where else each epoch's metrics go.")]
 
 
 def tokenizer(
@@ -41,40 +66,23 @@ def convert(
 
 
 def train(
-    train: Annotated[list[Path], Option(help="A manifest to learn from; may be repeated.")],
-    dev: Annotated[Path, Option(help="The manifest on which the best epoch is chosen.")],
-    out: Annotated[Path, Option(help="The experiment folder. The model goes in its model/.")],
-    init: Annotated[str | None, Option(help="A model to fine-tune: folder, checkpoint or Hub id.")] = None,
+    train: TrainManifests,
+    dev: DevManifest,
+    out: RunFolder,
+    init: Init = None,
     language: Language = None,
-    head: Annotated[
-        Literal["ctc", "rnnt", "hybrid"] | None,
-        Option(help="What to train. The default is what --init has, or ctc."),
-    ] = None,
-    tokenizer: Annotated[
-        Path | None, Option(help="A tokenizer.model. The default is that of --init, or a new one.")
-    ] = None,
-    config: Annotated[
-        str, Option(metavar="PRESET|YAML", help="default, frozen, paper, cpu-hour, or a YAML file.")
-    ] = "default",
-    assignments: Annotated[
-        list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change one setting; may be repeated.")
-    ] = None,
-    noise: Annotated[
-        Path | None, Option(metavar="FOLDER", help="Recordings for augmentation to add as its noise.")
-    ] = None,
-    max_hours: Annotated[
-        float | None, Option(min=0, help="Stop after this long. The same command then resumes.")
-    ] = None,
-    nproc: Annotated[int, Option(min=1, help="Train in this many processes, with a GPU for each.")] = 1,
-    log_to: Annotated[
-        Literal["tensorboard", "wandb"] | None, Option(help="Where else each epoch's metrics go.")
-    ] = None,
+    head: TrainedHeads = None,
+    tokenizer: Tokenizer = None,
+    config: Config = "default",
+    assignments: Assignments = None,
+    noise: Noise = None,
+    max_hours: MaxHours = None,
+    nproc: Nproc = 1,
+    log_to: LogTo = None,
     device: Device = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Train from scratch or fine-tune. Run it again to resume."""
-    from torch.distributed import is_torchelastic_launched
-
     result = newaconf.finetune(
         train,
         dev,
@@ -92,12 +100,67 @@ def train(
         device=device,
         overwrite=overwrite,
     )
+    _end_run(result.skipped_clips)
+
+
+def distill(
+    teacher: Model,
+    recordings: Inputs,
+    train: TrainManifests,
+    dev: DevManifest,
+    out: RunFolder,
+    lm: Annotated[Path | None, Option(help="A language model with which the teacher transcribes.")] = None,
+    exclude: Annotated[
+        list[Path] | None,
+        Option(metavar="MANIFEST", help="Speech to keep out, besides --dev and a test.jsonl beside it."),
+    ] = None,
+    init: Init = None,
+    language: Language = None,
+    head: TrainedHeads = None,
+    tokenizer: Tokenizer = None,
+    config: Config = "default",
+    assignments: Assignments = None,
+    noise: Noise = None,
+    max_hours: MaxHours = None,
+    nproc: Nproc = 1,
+    log_to: LogTo = None,
+    device: Device = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Train a small, fast model from a large one and untranscribed recordings. Run it again to resume."""
+    result = newaconf.distill(
+        teacher,
+        recordings,
+        train,
+        dev,
+        out,
+        config,
+        lm=lm,
+        exclude=exclude or (),
+        init=init,
+        language=language,
+        head=head,
+        tokenizer=tokenizer,
+        changes=assignments or (),
+        noise=noise,
+        max_hours=max_hours,
+        nproc=nproc,
+        log_to=log_to,
+        device=device,
+        overwrite=overwrite,
+    )
+    _end_run(result.skipped_clips)
+
+
+def _end_run(skipped_clips: int) -> None:
+    from torch.distributed import is_torchelastic_launched
+
     if is_torchelastic_launched():
         # torchrun takes any status but 0 for a crash, and gloo's threads can abort Python's own shutdown.
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(0)
-    if result.skipped_clips:
+    if skipped_clips:
         raise SystemExit(SOME_CLIPS_FAILED)
 
 

@@ -59,12 +59,13 @@ def overlapping(clips: Sequence[Clip], others: Iterable[Clip]) -> list[bool]:
     return [size(clip.path) in sizes and index(digest(clip.path)).overlaps(_span(clip)) for clip in clips]
 
 
-def record_clips(clips: Iterable[Clip], earlier: ClipRecord) -> ClipRecord:
-    """Return `earlier` with these clips added. A record holds no path, text or speaker."""
+def record_clips(clips: Iterable[Clip], *earlier: ClipRecord) -> ClipRecord:
+    """Return the `earlier` records as one, with these clips added. It holds no path, text or speaker."""
     key = cache(_recording_key)
     spans: dict[str, set[ClipSpan]] = defaultdict(set)
-    for name, recorded in earlier.items():  # JSON gives the spans back as lists.
-        spans[name] = {(offset, duration, channel) for offset, duration, channel in recorded}
+    for record in earlier:
+        for name, recorded in record.items():  # JSON gives the spans back as lists.
+            spans[name] |= {(offset, duration, channel) for offset, duration, channel in recorded}
     for clip in clips:
         spans[key(clip.path)].add(_span(clip))
     return {name: sorted(spans[name], key=str) for name in sorted(spans)}

@@ -15,7 +15,14 @@ from newaconf.model.base import (
 from newaconf.model.conformer import ConformerLayer, EncoderConfig, MaskedBatchNorm, position_encoding
 from newaconf.model.conformer_model import ConformerConfig, ConformerModel
 from newaconf.model.device import choose_device, describe_device, exact_float32, has_fast_bf16
-from newaconf.model.features import FrontendConfig, LogMel, SpecAugmentConfig, slaney_filters, spec_augment
+from newaconf.model.features import (
+    FrontendConfig,
+    LogMel,
+    SpecAugmentConfig,
+    slaney_filters,
+    spec_augment,
+    standardise,
+)
 from newaconf.model.folder import FAMILIES, family_of, holds_in_earlier_format, load_model, save_model
 from newaconf.model.heads import DANDA, Head, Transducer, TransducerConfig, pool_statistics, punctuate
 from newaconf.model.migration import from_format_1

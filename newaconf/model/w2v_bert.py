@@ -211,10 +211,10 @@ class W2vBertHead(nn.Module):
 
         positions = position_encoding(self.config, x.shape[1], x.device)
         padding = padding_mask(lengths.clamp(min=1), x.shape[1])
+        intermediate = x.detach()  # Detached, it gets no intermediate CTC loss.
         for layer in self.layers:
             x = layer(x, positions, padding)
-        x = self.dropout(x)
-        return Encoded(x, lengths, x.detach())  # Detached, it gets no intermediate CTC loss.
+        return Encoded(self.dropout(x), lengths, intermediate)
 
 
 class W2vBertEncoder(nn.Module):

@@ -7,7 +7,7 @@ from newaconf.train.distributed import Processes, run_in_processes
 from newaconf.train.optimizers import Muon, Schedule
 from newaconf.train.pseudo_label import write_pseudo_labels
 from newaconf.train.rnnt_loss import transducer_loss
-from newaconf.train.run import TrainResult, train
+from newaconf.train.run import TrainResult, distill, train
 from newaconf.train.run_folder import Progress, RunFolder
 from newaconf.train.tasks import Batch, CtcTask, WhisperTask, starting_task
 from newaconf.train.trainer import Trainer, TrainStep

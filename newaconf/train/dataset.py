@@ -42,7 +42,7 @@ _MAX_STORED_BYTES = 2 << 30  # Nine hours at 16 kHz.
 _LOADING_THREADS_FOR_A_GPU = 4  # On a CPU the step itself has a use for every core.
 _BUCKET_BITS = 4  # This gives eight lengths to an octave, so that at most a ninth of a batch is added.
 _IN_DEV = "it shares audio with a dev clip, whose score would be too good if it were trained on"
-_TRAINED_ON = "the model to fine-tune was trained on it, so it cannot be a dev clip"
+_TRAINED_ON = "the model to fine-tune or learn from was trained on it, so it cannot be a dev clip"
 
 
 class Manifests(NamedTuple):
@@ -243,6 +243,9 @@ class Dataset(ABC):
     def dev_input(self, number: int) -> Tensor:
         """Return the input of one dev clip, which is never augmented."""
 
+    def batch(self, numbers: Sequence[int], epoch: int, device: torch.device) -> Batch:
+        return collate([self.item(number, epoch) for number in numbers], device, cached=self.cached)
+
     def load_steps(
         self, planned: Sequence[list[Pass]], epoch: int, processes: Processes
     ) -> Iterator[MicroBatches]:
@@ -257,8 +260,8 @@ class Dataset(ABC):
     def load_step(self, passes: list[Pass], epoch: int, processes: Processes) -> MicroBatches:
         mine = []
         for batches in passes:
-            items = [self.item(number, epoch) for batch in batches for number in processes.my_part(batch)]
-            mine.append(collate(items, processes.device, cached=self.cached)._replace(merged=len(batches)))
+            numbers = [number for batch in batches for number in processes.my_part(batch)]
+            mine.append(self.batch(numbers, epoch, processes.device)._replace(merged=len(batches)))
         return MicroBatches(mine, total_clips=sum(len(batch) for batches in passes for batch in batches))
 
 

@@ -12,7 +12,8 @@ from torch.optim import AdamW, Optimizer
 
 from newaconf.data import shuffled_batches
 from newaconf.model import AcousticModel, ConformerLayer
-from newaconf.train.config import OptimizerConfig, TrainConfig
+from newaconf.train.config import TrainConfig
+from newaconf.train.tasks import Task
 
 # Unless `epochs` is set, a run takes as many as give this many steps, within these bounds.
 _TARGET_STEPS = 4000
@@ -73,11 +74,12 @@ class Schedule:
         return final + (self.peak_rate - final) * left
 
 
-def make_optimizers(model: AcousticModel, config: OptimizerConfig, precision: str) -> list[Optimizer]:
+def make_optimizers(task: Task, precision: str) -> list[Optimizer]:
     """Return AdamW for the weights that learn, and Muon for the layers' matrices if the settings name it."""
-    matrices = _layer_matrices(model) if config.name == "muon" else set()
+    config = task.config.optimiser
+    matrices = _layer_matrices(task.model) if config.name == "muon" else set()
     others, matrices_by_shape = [], defaultdict(list)
-    for weight in model.parameters():
+    for weight in task.parameters():
         if weight.requires_grad and weight in matrices:
             matrices_by_shape[weight.shape].append(weight)
         elif weight.requires_grad:

@@ -10,12 +10,13 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from newaconf.data import fingerprint
 from newaconf.inference import Recognizer
-from newaconf.model import AcousticModel, CtcModel, choose_device, family_of
+from newaconf.model import AcousticModel, CtcModel, choose_device, describe_device, family_of
 from newaconf.port import locate, open_model
 from newaconf.train.checkpoints import Checkpointer
 from newaconf.train.config import TrainConfig, TrainedHeads, load_config
@@ -24,7 +25,9 @@ from newaconf.train.dataset import AudioStore, Manifests, SkipReason, TrainingDa
 from newaconf.train.distributed import Processes, run_in_processes
 from newaconf.train.rnnt_loss import check_torchaudio
 from newaconf.train.run_folder import RunFolder, RunIdentity, RunSummary
+from newaconf.train.student import DistillationTask, with_student_epochs
 from newaconf.train.tasks import Task, baseline_task, starting_task
+from newaconf.train.teacher import Teacher, Teaching
 from newaconf.train.trainer import Trainer
 from newaconf.utils import settings
 from newaconf.utils.errors import UserError, first_few, require
@@ -59,6 +62,7 @@ def train(
     log_to: Dashboard | None = None,
     device: str | None = None,
     overwrite: bool = False,
+    teaching: Teaching | None = None,
 ) -> TrainResult:
     """Fine-tune a model, or train one from scratch, as `newaconf train` does. The same call resumes a run.
 
@@ -83,6 +87,7 @@ def train(
         log_to: "tensorboard" or "wandb", to send each epoch's metrics there too.
         device: "cpu", "cuda", "cuda:1" and so on. The default is the best at hand.
         overwrite: Replace a different run that `out` holds.
+        teaching: A teacher and its recordings, which `distill` gives.
     """
     require(nproc >= 1, f"'nproc' must be at least 1, not {nproc}.")
     deadline = math.inf if max_hours is None else time.monotonic() + 3600 * max_hours
@@ -101,12 +106,44 @@ def train(
             deadline=deadline,
             log_to=log_to,
             overwrite=overwrite,
+            teaching=teaching,
         )
         summary = run_in_processes(partial(_run, request), choose_device(device), nproc)
     return TrainResult(**asdict(summary), model=RunFolder(out).model)
 
 
 finetune = train
+
+
+def distill(
+    teacher: StrPath | Recognizer,
+    recordings: StrPaths,
+    train: StrPaths,
+    dev: StrPath,
+    out: StrPath,
+    config: TrainConfig | StrPath | None = None,
+    *,
+    lm: StrPath | None = None,
+    exclude: StrPaths = (),
+    **options: Any,
+) -> TrainResult:
+    """Train a small, fast student from a `teacher`, as `newaconf distill` does. The same call resumes.
+
+    Args:
+        teacher: A trained model of any family but Whisper, in any form that `init` of `train` takes.
+        recordings: Untranscribed audio of any length: files, folders or manifests.
+        lm: A language model with which the teacher transcribes them.
+        exclude: Manifests whose speech must not be learnt from, though the recordings may hold it.
+            `dev`, and a `test.jsonl` beside it, are always excluded.
+
+    The other arguments are those of `train`. Without `init`, the student is a new Conformer.
+    """
+    test = Path(dev).with_name("test.jsonl")
+    excluded = as_paths(exclude) + ([test] if test.is_file() else [])
+    with _as_source(teacher) as source:
+        assert source is not None
+        teaching = Teaching(source, None if lm is None else Path(lm), as_paths(recordings), excluded)
+        return finetune(train, dev, out, config, teaching=teaching, **options)
 
 
 @dataclass(frozen=True)
@@ -126,16 +163,18 @@ class _Request:
     deadline: float
     log_to: Dashboard | None
     overwrite: bool
+    teaching: Teaching | None
 
 
 def _run(request: _Request, processes: Processes) -> RunSummary:
     """Do one process's part of the run."""
     folder, init, overwrite = RunFolder(request.out), request.init, request.overwrite
     check_dashboard_installed(request.log_to)
-    require(
-        init is None or Path(init).resolve() not in (folder.model.resolve(), folder.best.resolve()),
-        f"Training in {folder.path} would replace {init}, which it starts from. Use another folder.",
-    )
+    for needed in (init, request.teaching and request.teaching.teacher):
+        require(
+            needed is None or Path(needed).resolve() not in (folder.model.resolve(), folder.best.resolve()),
+            f"Training in {folder.path} would replace {needed}, which it starts from. Use another folder.",
+        )
 
     # Read the settings, the manifests and the pretrained model, and make the model to train.
     source = None if init is None else locate(init, request.language)
@@ -149,9 +188,16 @@ def _run(request: _Request, processes: Processes) -> RunSummary:
         "pretrained model": pretrained.fingerprint() if pretrained else None,
         "number of processes": processes.count,
     }
+    texts, teacher = [utterance.text for utterance in manifests.train], None
+    if request.teaching:
+        teacher = Teacher(request.teaching, request.language, folder.teacher, processes)
+        inputs |= teacher.inputs()
+        texts.append(teacher.alphabet)
     wanted = RunIdentity(config, defaults, inputs)
-    task, identity = _starting_point(wanted, folder.read_identity(), manifests, pretrained, request.tokenizer)
+    task, identity = _starting_point(wanted, folder.read_identity(), texts, pretrained, request.tokenizer)
     baseline = baseline_task(task, pretrained)
+    if teacher:
+        task = DistillationTask.of(task, teacher)
     reopen_baseline = None
     if source and baseline:
         reopen_baseline = partial(_reopen, source, request.language, inputs["pretrained model"])
@@ -177,6 +223,13 @@ def _run(request: _Request, processes: Processes) -> RunSummary:
         audio = stack.enter_context(AudioStore(task.model.sample_rate))
         data = load_training_data(manifests, task, audio)
         _check_usable(data, request.dev, processes)
+        if teacher:
+            if not teacher.teach(data, manifests, task, request.deadline):
+                logger.warning(
+                    "Stopped at the time limit, before the teacher had finished. Run again to resume."
+                )
+                return RunSummary.before_training(describe_device(processes.device), len(data.skipped))
+            task.configure(with_student_epochs(task.config, data))
         task.record_training_clips(example.clip for example in data.train)
 
         # Begin or resume.
@@ -192,7 +245,7 @@ def _run(request: _Request, processes: Processes) -> RunSummary:
         try:
             checkpointer = Checkpointer(task.to(processes.device), folder, reopen_baseline)
             trainer = Trainer(task, baseline, data, checkpointer, processes)
-            del manifests, pretrained, baseline  # These can take gigabytes.
+            del manifests, pretrained, baseline, teacher  # These can take gigabytes.
             if resuming:
                 trainer.resume()
             return trainer.fit(request.deadline, log)
@@ -236,7 +289,7 @@ def _load_settings(
 def _starting_point(
     wanted: RunIdentity,
     stored: RunIdentity | None,
-    manifests: Manifests,
+    texts: Sequence[str],
     pretrained: AcousticModel | None,
     tokenizer: Path | None,
 ) -> tuple[Task, RunIdentity]:
@@ -244,7 +297,6 @@ def _starting_point(
 
     If the `stored` run is the `wanted` one but for the defaults of its day, it keeps those defaults.
     """
-    texts = [utterance.text for utterance in manifests.train]
     if stored and not stored.differences(wanted):
         task = starting_task(texts, stored.config, pretrained, tokenizer)
         if _tokenizer_hash(task.model) == stored.inputs.get("tokenizer"):
@@ -276,7 +328,7 @@ def _check_usable(data: TrainingData, dev: Path, processes: Processes) -> None:
         raise UserError("No training clip can be trained on, for the reasons above.")
     if not data.dev and SkipReason.TRAINED_ON in reasons:
         raise UserError(
-            f"The model to fine-tune was trained on all of {dev}. Give --dev speech that is new to it."
+            f"The model to fine-tune or learn from was trained on all of {dev}. Give --dev speech that is new to it."
         )
     if not data.dev:
         raise UserError(f"No clip of {dev} can be read.")

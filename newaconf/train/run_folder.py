@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import filelock
 import torch
@@ -53,7 +53,8 @@ class RunIdentity:
             both_are_defaults = old[key] == old_defaults[key] and new[key] == new_defaults[key]
             if old[key] != new[key] and not both_are_defaults:
                 changed.append(f"{key} (it was {old[key]})")
-        return changed + [name for name, value in wanted.inputs.items() if self.inputs.get(name) != value]
+        names = dict.fromkeys([*wanted.inputs, *(name for name in self.inputs if name != "tokenizer")])
+        return changed + [name for name in names if self.inputs.get(name) != wanted.inputs.get(name)]
 
 
 @dataclass
@@ -85,6 +86,11 @@ class RunSummary:
     parameters: int
     skipped_clips: int
 
+    @classmethod
+    def before_training(cls, device: str, skipped_clips: int) -> Self:
+        """The summary of a run that has reached its time limit with no model to deliver."""
+        return cls(False, 0, 0, None, None, 0.0, device, 0, skipped_clips)
+
 
 class RunFolder:
     """Names the files of a run, and guards an earlier run's work against being overwritten unasked."""
@@ -97,6 +103,7 @@ class RunFolder:
         self.last = self.path / "checkpoints" / "last.pt"
         self.metrics = self.path / "metrics.jsonl"
         self.curves = self.path / "curves.png"
+        self.teacher = self.path / "teacher"  # In distillation, what the teacher made of each recording.
         self._skipped = self.path / "unused.jsonl"
         self._identity = self.path / "run.json"
         self._summary = self.path / "summary.json"

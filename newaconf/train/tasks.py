@@ -41,6 +41,7 @@ logger = logging.getLogger(__name__)
 
 Targets = NDArray[np.int32]
 
+_OWN_PREFIX = "task."  # In a checkpoint, this marks a tensor that serves the loss and is not the model's.
 _HEADS: dict[str, list[Head]] = {"ctc": ["ctc"], "rnnt": ["rnnt"], "hybrid": ["ctc", "rnnt"]}
 
 
@@ -53,6 +54,9 @@ class Batch(NamedTuple):
     target_lengths: Tensor  # [batch]
     cached: bool = False
     merged: int = 1  # It holds this many batches of one size, each with its own batch-norm statistics.
+    teacher_states: Tensor | None = (
+        None  # In distillation, [batch, frames, width]. Zero where there are none.
+    )
 
 
 class Task(nn.Module, ABC):
@@ -105,8 +109,11 @@ class Task(nn.Module, ABC):
         self.model.trained_on = record_clips(clips, self.model.trained_on)
 
     def checkpoint_weights(self) -> dict[str, Tensor]:
-        """Return the model's tensors, less the gigabytes of a cached encoder that no stage changes."""
+        """Return the model's and the task's tensors, less a cached encoder's that no stage changes."""
         state, parts = self.model.state_dict(keep_vars=True), self.model.parts
+        for name, child in self.named_children():
+            if child is not self.model:
+                state |= child.state_dict(prefix=f"{_OWN_PREFIX}{name}.", keep_vars=True)
         fixed = set()
         if self._run_config.cache.enabled:
             last_stage = self._run_config.stages(len(parts.layers))[-1]
@@ -119,6 +126,10 @@ class Task(nn.Module, ABC):
         if weights.keys() != self.checkpoint_weights().keys():
             raise LookupError("other tensors")
         self.model.load_state_dict(weights, strict=False)
+        own = {
+            name.removeprefix(_OWN_PREFIX): weights[name] for name in weights if name.startswith(_OWN_PREFIX)
+        }
+        self.load_state_dict(own, strict=False)
 
 
 class CtcTask(Task):
@@ -139,17 +150,18 @@ class CtcTask(Task):
         )
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        model, config, target_lengths = self.model, self.config, batch.target_lengths
-        inputs, lengths, targets = (
-            each.to(model.device, non_blocking=True) for each in (batch.inputs, batch.lengths, batch.targets)
-        )
-        mask = partial(spec_augment, config=config.spec_augment)
+        model = self.model
+        inputs, lengths = (each.to(model.device, non_blocking=True) for each in (batch.inputs, batch.lengths))
+        mask = partial(spec_augment, config=self.config.spec_augment)
         if batch.cached:
             encoded = self._encode_cached(inputs, lengths, mask)
-            frame_counts = encoded.lengths.cpu()
-        else:
-            encoded = model.encode(inputs, lengths, mask)
-            frame_counts = model.frame_count(batch.lengths)
+            return self.losses(batch, encoded, encoded.lengths.cpu())
+        return self.losses(batch, model.encode(inputs, lengths, mask), model.frame_count(batch.lengths))
+
+    def losses(self, batch: Batch, encoded: Encoded, frame_counts: Tensor) -> dict[str, Tensor]:
+        """The terms of the loss, once the batch is encoded. `frame_counts` [batch] are on the host."""
+        model, config, target_lengths = self.model, self.config, batch.target_lengths
+        targets = batch.targets.to(model.device, non_blocking=True)
 
         def ctc_loss(frames: Tensor) -> Tensor:
             log_probs = model.log_probs(frames).transpose(0, 1)

@@ -29,6 +29,7 @@ from newaconf.train.merging import merge_batches, seconds_that_fit
 from newaconf.train.migration import migrate_optimizer_states
 from newaconf.train.optimizers import Schedule, make_optimizers, step_optimizer
 from newaconf.train.run_folder import EpochMetrics, Progress, RunSummary
+from newaconf.train.student import DistillationTask, StudentDataset
 from newaconf.train.tasks import Batch, CtcTask, Task
 from newaconf.utils.errors import UserError, first_line
 from newaconf.utils.progress import track
@@ -81,10 +82,11 @@ class Trainer:
         self.cache = None
         if isinstance(task, CtcTask) and task.config.cache.enabled:
             self.cache = CachedDataset(data, task)
+        from_audio = StudentDataset if isinstance(task, DistillationTask) else AudioDataset
         self.stages: list[TrainingStage] = []
         self.total_epochs = self.total_steps = 0
         for config in task.config.stages(len(task.model.parts.layers)):
-            dataset = self.cache if self.cache and config.cache.enabled else AudioDataset(data, task)
+            dataset = self.cache if self.cache and config.cache.enabled else from_audio(data, task)
             schedule = Schedule(dataset.seconds, config, task.model.parts.width, processes.count)
             self.stages.append(TrainingStage(config, dataset, schedule, self.total_epochs, self.total_steps))
             self.total_epochs += schedule.epochs
@@ -393,7 +395,7 @@ class TrainStep:
         self._weights = [weight for weight in task.parameters() if weight.requires_grad]
         self.parameter_count = sum(weight.numel() for weight in self._weights)
         self.precision = choose_precision(task.config.precision, processes.device, self.parameter_count)
-        self.optimizers = make_optimizers(task.model, task.config.optimiser, self.precision)
+        self.optimizers = make_optimizers(task, self.precision)
         self.scaler = torch.amp.GradScaler(
             processes.device.type, init_scale=2.0**10, enabled=self.precision == "fp16"
         )

@@ -11,7 +11,7 @@ from tests.helpers import read_jsonl, snapshot, tiny_model, tone_corpus, write_j
 from tests.whispers import tiny_whisper
 
 FAMILIES = ["conformer", "whisper"]
-LEFT_OUT = "the model to fine-tune was trained on it"
+LEFT_OUT = "the model to fine-tune or learn from was trained on it"
 
 
 @pytest.fixture

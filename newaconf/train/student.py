@@ -1,0 +1,84 @@
+"""The second half of distillation: a student learns the transcripts, and to predict its teacher's states."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from newaconf.data import record_clips
+from newaconf.model import CtcModel, Encoded
+from newaconf.train.config import TrainConfig
+from newaconf.train.dataset import AudioDataset, TrainingData
+from newaconf.train.tasks import Batch, CtcTask, Task
+from newaconf.train.teacher import Teacher, TeacherStates
+from newaconf.utils.errors import require
+
+# Unless `epochs` is set, a student hears about this much speech in all, within these bounds.
+_HOURS_TO_HEAR = 160
+_FEWEST_EPOCHS, _MOST_EPOCHS = 4, 100
+
+
+class DistillationTask(CtcTask):
+    """Adds the squared error of a linear `projection` from the student's frames to the teacher's states.
+
+    Unlike the teacher's probabilities, those do not tie the student to its pieces or to its frame rate.
+    """
+
+    def __init__(self, model: CtcModel, config: TrainConfig, states: TeacherStates) -> None:
+        super().__init__(model, config)
+        self.states = states
+        self.projection = nn.Linear(model.parts.width, states.width)
+
+    @classmethod
+    def of(cls, task: Task, teacher: Teacher) -> Self:
+        """Make a student of the model of `task`. No score may then use the teacher's training clips."""
+        student = task.model.as_a(CtcModel, "Being a student")
+        require(not task.config.cache.enabled, "A student cannot train from a cache. Start from a Conformer.")
+        student.trained_on = record_clips([], student.trained_on, teacher.model.trained_on)
+        return cls(student, task.config, teacher.states)
+
+    def losses(self, batch: Batch, encoded: Encoded, frame_counts: Tensor) -> dict[str, Tensor]:
+        losses = super().losses(batch, encoded, frame_counts)
+        assert batch.teacher_states is not None
+        wanted = batch.teacher_states.to(self.model.device, non_blocking=True)
+        errors = (self.projection(encoded.frames).float() - wanted).square().mean(-1)
+        return losses | {"teacher": self.config.teacher_weight * (errors * wanted.any(-1)).sum()}
+
+
+def with_student_epochs(config: TrainConfig, data: TrainingData) -> TrainConfig:
+    hours = sum(example.seconds for example in data.train) / 3600
+    epochs = min(max(round(_HOURS_TO_HEAR / hours), _FEWEST_EPOCHS), _MOST_EPOCHS)
+    return replace(config, epochs=config.epochs or epochs)
+
+
+class StudentDataset(AudioDataset):
+    """The student hears augmented audio and the teacher heard it plain, so its states are moved in time."""
+
+    _task: DistillationTask
+
+    def batch(self, numbers: Sequence[int], epoch: int, device: torch.device) -> Batch:
+        batch, model = super().batch(numbers, epoch, device), self._task.model
+        frames = model.frame_count(batch.inputs.shape[1])
+        states = np.zeros((len(numbers), frames, self._task.states.width), np.float32)
+        for row, number, samples in zip(states, numbers, batch.lengths.tolist(), strict=True):
+            self._fill(row[: model.frame_count(samples)], number, epoch, samples)
+        pinned = batch.inputs.is_pinned()
+        tensor = torch.from_numpy(states)
+        return batch._replace(teacher_states=tensor.pin_memory() if pinned else tensor)
+
+    def _fill(self, row: NDArray[np.float32], number: int, epoch: int, samples: int) -> None:
+        """Interpolate the teacher's states at each of the student's frames in `row` [frames, width]."""
+        example, teacher = self._data.train[self._augmenter.clip_of(number)], self._task.states
+        states = teacher.read(example.clip)
+        seconds = (np.arange(len(row)) + 0.5) * self._task.model.frame_seconds
+        if samples != round(example.seconds * self._data.audio.sample_rate):
+            seconds = self._augmenter.original_times(seconds, number, epoch)
+        is_heard = (seconds >= 0) & (seconds < len(states) * teacher.frame_seconds)
+        positions = (seconds[is_heard] / teacher.frame_seconds - 0.5).clip(min=0)
+        before = positions.astype(int)
+        after, share = (before + 1).clip(max=len(states) - 1), (positions - before).astype(np.float32)
+        row[is_heard] = states[before] + share[:, None] * (states[after] - states[before])

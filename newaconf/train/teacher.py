@@ -1,0 +1,231 @@
+"""The first half of distillation: a teacher hears each recording once, and its output is kept on disk."""
+
+import json
+import logging
+import time
+from collections import ChainMap
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import compress
+from operator import not_
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import safetensors.numpy
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from newaconf.audio import AudioError, Clip
+from newaconf.data import (
+    Utterance,
+    audio_filepath,
+    channel_field,
+    fingerprint,
+    gather_utterances,
+    overlapping,
+    read_manifest,
+)
+from newaconf.decode import Decoder, GreedyDecoder
+from newaconf.inference import digest, load, map_encoded, map_speech
+from newaconf.model import CtcModel, Encoded, pad, standardise
+from newaconf.text import UNKNOWN, WORD_START
+from newaconf.train.dataset import Manifests, SkippedClip, TrainingData, load_training_data
+from newaconf.train.distributed import Processes
+from newaconf.train.tasks import Task
+from newaconf.utils.errors import UserError
+from newaconf.utils.files import StrPath, file_sha256, remove_partial_files, write_atomically
+
+logger = logging.getLogger(__name__)
+
+_LEVELS_PER_DEVIATION = 24  # States are stored in 8 bits, which then reach five deviations.
+
+
+class _Heard(NamedTuple):
+    """A teacher's output for a segment: its transcript, and its hidden states [frames, width]."""
+
+    text: str
+    states: NDArray[np.int8]
+
+
+@dataclass(frozen=True)
+class TeacherStates:
+    """A teacher's stored hidden states. `places` has the file of each clip, and the tensor's name in it."""
+
+    width: int
+    frame_seconds: float
+    places: dict[Clip, tuple[Path, str]]
+
+    def read(self, clip: Clip) -> NDArray[np.float32]:
+        """Return [frames, width], standardised over the clip. It has no frames if the teacher failed."""
+        if clip not in self.places:
+            return np.zeros((0, self.width), np.float32)
+        path, name = self.places[clip]
+        try:
+            with safetensors.safe_open(path, "numpy") as stored:
+                return stored.get_tensor(name) / np.float32(_LEVELS_PER_DEVIATION)
+        except (OSError, safetensors.SafetensorError):
+            raise UserError(f"{path} has gone. Run again to resume.") from None
+
+
+@dataclass(frozen=True)
+class Teaching:
+    """What `distill` adds to a training run: the teacher, what it is to label, and what it is not."""
+
+    teacher: StrPath
+    lm: Path | None
+    recordings: list[Path]
+    exclude: list[Path]
+
+
+class Teacher:
+    """Labels untranscribed recordings, and keeps its hidden states for those and for the transcribed clips.
+
+    Each recording gets a file in `folder` that is named by its content and the teacher's, so a run that is
+    killed or moved does not hear it again.
+    """
+
+    def __init__(self, teaching: Teaching, language: str | None, folder: Path, processes: Processes) -> None:
+        self.recordings = gather_utterances(teaching.recordings, Path())
+        self._excluded = [
+            each.clip for path in teaching.exclude for each in read_manifest(path, require_text=False)
+        ]
+        recognizer = load(teaching.teacher, language=language, device=str(processes.device))
+        self.model = model = recognizer.model.as_a(CtcModel, "Teaching")
+        search = recognizer.beam_search(teaching.lm) if teaching.lm else None
+        self._decoder: Decoder = search or GreedyDecoder(model, model.default_head)
+        fusion = teaching.lm and search and (file_sha256(teaching.lm), repr(search.settings))
+        self._fingerprint = digest([model.fingerprint(), model.tokenizer.pieces, model.default_head, fusion])
+        self._folder, self._processes, self._sha256 = folder, processes, cache(file_sha256)
+        with torch.no_grad():
+            width = _hidden_states(model(*pad([torch.zeros(model.sample_rate)], model.device))).shape[-1]
+        self.states = TeacherStates(width, model.frame_seconds, {})
+
+    def inputs(self) -> dict[str, object]:
+        """The hashes by which a run knows that it has the same teacher and recordings as before."""
+        return {
+            "teacher or its language model": self._fingerprint,
+            "untranscribed recordings": fingerprint(self.recordings),
+            "excluded clips": fingerprint([Utterance(clip) for clip in self._excluded]),
+        }
+
+    @property
+    def alphabet(self) -> str:
+        """The characters that its labels may have, as a text."""
+        return " ".join(sorted(set("".join(set(self.model.tokenizer.pieces) - {UNKNOWN})) - {WORD_START}))
+
+    def teach(self, data: TrainingData, manifests: Manifests, task: Task, deadline: float) -> bool:
+        """Add the speech of the recordings to `data`, with labels. Return False if time runs out first.
+
+        Speech that is in one of the manifests, or excluded, gets no label.
+        """
+        taken = [*(each.clip for each in (*manifests.train, *manifests.dev)), *self._excluded]
+        whole_files = [clip for clip in taken if clip == Clip(clip.path)]
+        are_taken = overlapping([each.clip for each in self.recordings], whole_files)
+        recordings = [each for each, is_taken in zip(self.recordings, are_taken, strict=True) if not is_taken]
+        transcribed = [example.clip for example in data.train]
+
+        self._processes.on_first(lambda: remove_partial_files(self._folder))
+        errors: dict[Clip, str] = {}
+        for clips, cut in ((transcribed, False), ([each.clip for each in recordings], True)):
+            outcomes = self._processes.gather(self._hear_missing(clips, cut, deadline))
+            if not all(has_finished for _, has_finished in outcomes):
+                return False
+            errors.update(ChainMap(*(their_errors for their_errors, _ in outcomes)))
+        for clip in set(transcribed) - set(errors):
+            self.states.places[clip] = self._path(clip, cut=False), "0"
+        data.skipped += [
+            SkippedClip(each, "train", errors[each.clip]) for each in recordings if each.clip in errors
+        ]
+
+        segments = self._segments([each.clip for each in recordings if each.clip not in errors])
+        new = list(compress(segments, map(not_, overlapping([each.clip for each in segments], taken))))
+        labelled = [each for each in new if len(task.targets(each.text))]
+        logger.info(
+            "The teacher has labelled %d segments (%.2f h). Left out: %d that are transcribed or held out, "
+            "and %d in which it heard no word.",
+            len(labelled),
+            sum(each.duration or 0 for each in labelled) / 3600,
+            sum(are_taken) + len(segments) - len(new),
+            len(new) - len(labelled),
+        )
+        more = load_training_data(manifests._replace(train=labelled), task, data.audio)
+        data.train += more.train
+        data.skipped += [each for each in more.skipped if each.split == "train"]
+        return True
+
+    def _hear_missing(
+        self, clips: Sequence[Clip], cut: bool, deadline: float
+    ) -> tuple[dict[Clip, str], bool]:
+        """Store this process's share of what is not stored yet. Return the errors, and whether it is done."""
+        missing = self._processes.on_first(
+            lambda: [clip for clip in dict.fromkeys(clips) if self._read_index(clip, cut) is None]
+        )
+        kind = "recordings" if cut else "transcribed clips"
+        logger.info("The teacher has %d of %d %s left to hear.", len(missing), len(set(clips)), kind)
+        mine, errors, has_finished = self._processes.my_part(missing), {}, True
+        for parts, clip in zip(self._hear(mine, cut), mine, strict=True):
+            if isinstance(parts, AudioError):
+                errors[clip] = str(parts)
+            else:
+                index = json.dumps([[start, end, heard.text] for start, end, heard in parts])
+                states = {str(number): heard.states for number, (*_, heard) in enumerate(parts)}
+                write_atomically(self._path(clip, cut), safetensors.numpy.save(states, {"segments": index}))
+            if time.monotonic() >= deadline and clip is not mine[-1]:
+                has_finished = False
+                break
+        return errors, has_finished
+
+    def _hear(
+        self, clips: Sequence[Clip], cut: bool
+    ) -> Iterator[list[tuple[float, float, _Heard]] | AudioError]:
+        """Yield the segments of each clip, with their starts and ends. Unless `cut`, a clip is one."""
+        if cut:
+            for parts in map_speech(self.model, clips, self._outputs):
+                yield parts if isinstance(parts, AudioError) else [(w.start, w.end, h) for w, h in parts]
+        else:
+            for heard in map_encoded(self.model, clips, self._outputs, count=len(clips)):
+                yield heard if isinstance(heard, AudioError) else [(0.0, 0.0, heard)]
+
+    def _outputs(self, encoded: Encoded) -> list[_Heard]:
+        transcripts = self._decoder.transcripts(self._decoder.prepare(encoded))
+        states = (_hidden_states(encoded) * _LEVELS_PER_DEVIATION).round().clamp(-127, 127).to(torch.int8)
+        rows = zip(transcripts, states.numpy(force=True), encoded.lengths.tolist(), strict=True)
+        return [_Heard(transcript.text, row[:length].copy()) for transcript, row, length in rows]
+
+    def _segments(self, recordings: Sequence[Clip]) -> list[Utterance]:
+        """Return the stored segments, and note where their states are. Copies of a recording count once."""
+        segments = []
+        for path, recording in {self._path(clip, cut=True): clip for clip in recordings}.items():
+            for number, (start, end, text) in enumerate(self._read_index(recording, cut=True) or []):
+                offset, duration = round(recording.offset + start, 6), round(end - start, 6)
+                clip = replace(recording, offset=offset, duration=duration)
+                self.states.places.setdefault(clip, (path, str(number)))
+                row = {"audio_filepath": audio_filepath(clip.path, Path()), "text": text}
+                row |= {"offset": offset, "duration": duration, "model_labelled": True} | channel_field(clip)
+                segments.append(Utterance(clip, text, duration, row=row))
+        return segments
+
+    def _read_index(self, clip: Clip, cut: bool) -> list[tuple[float, float, str]] | None:
+        """Return the start, end and text of each stored segment, or None if the file is missing or cut."""
+        with (
+            suppress(OSError, ValueError, safetensors.SafetensorError),
+            safetensors.safe_open(self._path(clip, cut), "numpy") as stored,
+        ):
+            return json.loads(stored.metadata()["segments"])
+        return None
+
+    def _path(self, clip: Clip, cut: bool) -> Path:
+        part = clip.offset, clip.duration, clip.channel, clip.is_utterance, cut
+        return self._folder / f"{digest([self._fingerprint, self._sha256(clip.path), *part])}.safetensors"
+
+
+def _hidden_states(encoded: Encoded) -> Tensor:
+    """The middle and the last layer side by side, [batch, frames, width], standardised over each clip.
+
+    That takes away what stays the same all through a clip, which is mostly the voice and the room.
+    """
+    return standardise(torch.cat((encoded.intermediate, encoded.frames), -1).float(), encoded.lengths)
