@@ -328,7 +328,8 @@ def _check_usable(data: TrainingData, dev: Path, processes: Processes) -> None:
         raise UserError("No training clip can be trained on, for the reasons above.")
     if not data.dev and SkipReason.TRAINED_ON in reasons:
         raise UserError(
-            f"The model to fine-tune or learn from was trained on all of {dev}. Give --dev speech that is new to it."
+            f"The model to fine-tune or learn from was trained on all of {dev}. "
+            "Give --dev speech that is new to it."
         )
     if not data.dev:
         raise UserError(f"No clip of {dev} can be read.")

@@ -45,7 +45,8 @@ class DistillationTask(CtcTask):
         losses = super().losses(batch, encoded, frame_counts)
         assert batch.teacher_states is not None
         wanted = batch.teacher_states.to(self.model.device, non_blocking=True)
-        errors = (self.projection(encoded.frames).float() - wanted).square().mean(-1)
+        predicted = self.projection(encoded.frames[:, : wanted.shape[1]])  # Any further frame is padding.
+        errors = (predicted.float() - wanted).square().mean(-1)
         return losses | {"teacher": self.config.teacher_weight * (errors * wanted.any(-1)).sum()}
 
 

@@ -11,7 +11,7 @@ from functools import cache
 from itertools import compress
 from operator import not_
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors.numpy
@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from newaconf.audio import AudioError, Clip
+from newaconf.audio.segmentation import Window
 from newaconf.data import (
     Utterance,
     audio_filepath,
@@ -41,13 +42,15 @@ from newaconf.utils.files import StrPath, file_sha256, remove_partial_files, wri
 
 logger = logging.getLogger(__name__)
 
+_Label = tuple[float, float, str]  # A segment's start and end in its recording, and its transcript.
+
 _LEVELS_PER_DEVIATION = 24  # States are stored in 8 bits, which then reach five deviations.
 
 
 class _Heard(NamedTuple):
-    """A teacher's output for a segment: its transcript, and its hidden states [frames, width]."""
+    """A teacher's output for a segment: what its decoder has prepared, and its states [frames, width]."""
 
-    text: str
+    prepared: object
     states: NDArray[np.int8]
 
 
@@ -160,47 +163,55 @@ class Teacher:
     def _hear_missing(
         self, clips: Sequence[Clip], cut: bool, deadline: float
     ) -> tuple[dict[Clip, str], bool]:
-        """Store this process's share of what is not stored yet. Return the errors, and whether it is done."""
+        """Store this process's share of what is not stored yet. Return the errors, and whether it is done.
+
+        A recording is `cut` into segments of speech, and a transcribed clip is heard whole.
+        """
         missing = self._processes.on_first(
-            lambda: [clip for clip in dict.fromkeys(clips) if self._read_index(clip, cut) is None]
+            lambda: [clip for clip in dict.fromkeys(clips) if self._stored_labels(clip, cut) is None]
         )
         kind = "recordings" if cut else "transcribed clips"
         logger.info("The teacher has %d of %d %s left to hear.", len(missing), len(set(clips)), kind)
-        mine, errors, has_finished = self._processes.my_part(missing), {}, True
-        for parts, clip in zip(self._hear(mine, cut), mine, strict=True):
-            if isinstance(parts, AudioError):
-                errors[clip] = str(parts)
-            else:
-                index = json.dumps([[start, end, heard.text] for start, end, heard in parts])
-                states = {str(number): heard.states for number, (*_, heard) in enumerate(parts)}
-                write_atomically(self._path(clip, cut), safetensors.numpy.save(states, {"segments": index}))
-            if time.monotonic() >= deadline and clip is not mine[-1]:
-                has_finished = False
-                break
-        return errors, has_finished
-
-    def _hear(
-        self, clips: Sequence[Clip], cut: bool
-    ) -> Iterator[list[tuple[float, float, _Heard]] | AudioError]:
-        """Yield the segments of each clip, with their starts and ends. Unless `cut`, a clip is one."""
+        mine, errors = self._processes.my_part(missing), {}
         if cut:
-            for parts in map_speech(self.model, clips, self._outputs):
-                yield parts if isinstance(parts, AudioError) else [(w.start, w.end, h) for w, h in parts]
+            results: Iterator[Any] = map_speech(self.model, mine, self._hear)
         else:
-            for heard in map_encoded(self.model, clips, self._outputs, count=len(clips)):
-                yield heard if isinstance(heard, AudioError) else [(0.0, 0.0, heard)]
+            results = map_encoded(self.model, mine, self._hear, count=len(mine))
+        for result, clip in zip(results, mine, strict=True):
+            if isinstance(result, AudioError):
+                errors[clip] = str(result)
+            elif cut:
+                self._store(self._path(clip, cut), [heard for _, heard in result], self._label(result))
+            else:
+                self._store(self._path(clip, cut), [result], [])
+            if time.monotonic() >= deadline and clip is not mine[-1]:
+                return errors, False
+        return errors, True
 
-    def _outputs(self, encoded: Encoded) -> list[_Heard]:
-        transcripts = self._decoder.transcripts(self._decoder.prepare(encoded))
+    def _hear(self, encoded: Encoded) -> list[_Heard]:
         states = (_hidden_states(encoded) * _LEVELS_PER_DEVIATION).round().clamp(-127, 127).to(torch.int8)
-        rows = zip(transcripts, states.numpy(force=True), encoded.lengths.tolist(), strict=True)
-        return [_Heard(transcript.text, row[:length].copy()) for transcript, row, length in rows]
+        rows = zip(
+            self._decoder.prepare(encoded), states.numpy(force=True), encoded.lengths.tolist(), strict=True
+        )
+        return [_Heard(prepared, row[:length].copy()) for prepared, row, length in rows]
+
+    @torch.no_grad()
+    def _label(self, parts: Sequence[tuple[Window, _Heard]]) -> list[_Label]:
+        transcripts = self._decoder.transcripts([heard.prepared for _, heard in parts])
+        return [
+            (window.start, window.end, each.text)
+            for (window, _), each in zip(parts, transcripts, strict=True)
+        ]
+
+    def _store(self, path: Path, segments: Sequence[_Heard], labels: Sequence[_Label]) -> None:
+        states = {str(number): heard.states for number, heard in enumerate(segments)}
+        write_atomically(path, safetensors.numpy.save(states, {"segments": json.dumps(labels)}))
 
     def _segments(self, recordings: Sequence[Clip]) -> list[Utterance]:
         """Return the stored segments, and note where their states are. Copies of a recording count once."""
         segments = []
         for path, recording in {self._path(clip, cut=True): clip for clip in recordings}.items():
-            for number, (start, end, text) in enumerate(self._read_index(recording, cut=True) or []):
+            for number, (start, end, text) in enumerate(self._stored_labels(recording, cut=True) or []):
                 offset, duration = round(recording.offset + start, 6), round(end - start, 6)
                 clip = replace(recording, offset=offset, duration=duration)
                 self.states.places.setdefault(clip, (path, str(number)))
@@ -209,8 +220,8 @@ class Teacher:
                 segments.append(Utterance(clip, text, duration, row=row))
         return segments
 
-    def _read_index(self, clip: Clip, cut: bool) -> list[tuple[float, float, str]] | None:
-        """Return the start, end and text of each stored segment, or None if the file is missing or cut."""
+    def _stored_labels(self, clip: Clip, cut: bool) -> list[_Label] | None:
+        """Return None if the file is missing, or was cut short by a copy or a power cut."""
         with (
             suppress(OSError, ValueError, safetensors.SafetensorError),
             safetensors.safe_open(self._path(clip, cut), "numpy") as stored,
