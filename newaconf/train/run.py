@@ -170,7 +170,7 @@ def _run(request: _Request, processes: Processes) -> RunSummary:
     """Do one process's part of the run."""
     folder, init, overwrite = RunFolder(request.out), request.init, request.overwrite
     check_dashboard_installed(request.log_to)
-    for needed in (init, request.teaching and request.teaching.teacher):
+    for needed in (init, request.teaching.teacher if request.teaching else None):
         require(
             needed is None or Path(needed).resolve() not in (folder.model.resolve(), folder.best.resolve()),
             f"Training in {folder.path} would replace {needed}, which it starts from. Use another folder.",
@@ -181,7 +181,7 @@ def _run(request: _Request, processes: Processes) -> RunSummary:
     config, defaults = _load_settings(request, source, processes.device)
     manifests = Manifests.read(request.train, request.dev, request.noise)
     pretrained = None if source is None else open_model(source, language=request.language)
-    inputs = {
+    inputs: dict[str, object] = {
         "training clips": fingerprint(manifests.train),
         "dev clips": fingerprint(manifests.dev),
         "noise": fingerprint(manifests.noise) if manifests.noise else None,

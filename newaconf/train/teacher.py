@@ -215,8 +215,8 @@ class Teacher:
                 offset, duration = round(recording.offset + start, 6), round(end - start, 6)
                 clip = replace(recording, offset=offset, duration=duration)
                 self.states.places.setdefault(clip, (path, str(number)))
-                row = {"audio_filepath": audio_filepath(clip.path, Path()), "text": text}
-                row |= {"offset": offset, "duration": duration, "model_labelled": True} | channel_field(clip)
+                row = {"audio_filepath": audio_filepath(clip.path, Path()), "offset": offset}
+                row |= {"duration": duration, **channel_field(clip), "text": text, "model_labelled": True}
                 segments.append(Utterance(clip, text, duration, row=row))
         return segments
 
