@@ -115,3 +115,11 @@ def test_training(files, gpu, tmp_path, monkeypatch, model):
         files / "train.jsonl", files / "dev.jsonl", tmp_path, device=gpu, **options
     ).finished
     assert read_jsonl(tmp_path / "metrics.jsonl")[-1]["loss"] > 0
+
+
+def test_distilling(files, gpu, tmp_path, monkeypatch):
+    monkeypatch.setattr("newaconf.train.checkpoints.plot_curves", lambda epochs: b"")
+    manifests = files / "train.jsonl", files / "dev.jsonl"
+    options = {"init": files / "rotary", "changes": "epochs=1", "device": gpu}
+    assert newaconf.distill(files / "w2v-bert", files / "talk.wav", *manifests, tmp_path, **options).finished
+    assert read_jsonl(tmp_path / "metrics.jsonl")[-1]["loss"] > 0
