@@ -57,7 +57,9 @@ def timed_words(transcripts):
     ("model", "head"),
     [("hybrid", "ctc"), ("hybrid", "rnnt"), ("rotary", "ctc"), ("w2v-bert", "ctc"), ("hub", "ctc")],
 )
-def test_decoding_greedily_and_with_a_language_model(files, gpu, model, head):
+def test_decoding_greedily_and_with_a_language_model(files, gpu, monkeypatch, model, head):
+    monkeypatch.setattr("newaconf.decode.beam_search.repays_a_gpu", lambda device, *_: device.type != "cpu")
+
     def decode(asr):
         search = asr.beam_search(files / "words.arpa", head=head, beam=4, words=["काक"])
         return timed_words(

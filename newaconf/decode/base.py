@@ -178,18 +178,18 @@ def final_dandas(model: CtcModel, encoded: Encoded) -> list[bool]:
 def to_transcript(model: CtcModel, tokens: Sequence[Token], danda: bool) -> Transcript:
     """The text of `tokens`, with word times. Its confidence leaves out blanks, or silence would score 1."""
     text = punctuate(model.tokenizer.decode([token.piece for token in tokens]), danda)
-    confidence = fmean(token.probability for token in tokens) if tokens else 0.0
+    confidence = fmean([token.probability for token in tokens]) if tokens else 0.0
     return Transcript(text, confidence=confidence, words=_timed_words(model, tokens, text))
 
 
 def _timed_words(model: CtcModel, tokens: Sequence[Token], text: str) -> tuple[Word, ...]:
     """The words of the `text` that `tokens` spell. A word's confidence is the product of its pieces'."""
-    groups = _tokens_by_word(model, tokens)
-    starts = [group[0].frame * model.frame_seconds for group in groups]
+    groups, frame_seconds = _tokens_by_word(model, tokens), model.frame_seconds
+    starts = [group[0].frame * frame_seconds for group in groups]
     words = []
     for word, group, start, next_start in zip(text.split(), groups, starts, [*starts[1:], inf], strict=False):
-        end = (group[-1].frame + 1) * model.frame_seconds + LONGEST_TAIL_SECONDS
-        words.append(Word(word, start, min(end, next_start), prod(token.probability for token in group)))
+        end = (group[-1].frame + 1) * frame_seconds + LONGEST_TAIL_SECONDS
+        words.append(Word(word, start, min(end, next_start), prod([token.probability for token in group])))
     return tuple(words)
 
 

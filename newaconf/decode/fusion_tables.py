@@ -16,8 +16,8 @@ from newaconf.text import UNKNOWN
 
 # The known units form a prefix tree. At its root no unit is pending, and off it the pending unit is OOV.
 ROOT, OFF_TREE = 0, 1
-# A text is known by a polynomial hash of its characters, which wraps around at 64 bits.
-HASH_BASE, HASH_SPACE = 0x5851F42D4C957F2D, ord(" ")
+# A text is known by a polynomial hash of its characters, which wraps around at 64 bits. A space is 0.
+HASH_BASE = 0x5851F42D4C957F2D
 
 
 class Texts(NamedTuple):
@@ -33,6 +33,26 @@ class Texts(NamedTuple):
 
     def take(self, index: Tensor) -> "Texts":
         return Texts._make(each[index] for each in self)
+
+    def packed(self) -> Tensor:
+        """The texts as one tensor [fields, ...], for one operation to move. The floats share a field."""
+        floats = torch.stack((self.spelling, self.look_ahead), dim=-1).view(torch.int64)[..., 0]
+        return torch.stack(torch.broadcast_tensors(*self[:4], floats, self.list_state))
+
+    @staticmethod
+    def unpacked(packed: Tensor) -> "Texts":
+        *integers, floats, list_state = packed.unbind()
+        return Texts._make([*integers, *floats[..., None].view(torch.float32).unbind(-1), list_state])
+
+
+class Symbols(NamedTuple):
+    """Some symbols, with what `FusionTables` has for each."""
+
+    ids: Tensor
+    closes: Tensor
+    continues: Tensor  # Whether it does not close.
+    hash_factors: Tensor
+    hash_terms: Tensor
 
 
 class FusionTables(NamedTuple):
@@ -72,36 +92,47 @@ class FusionTables(NamedTuple):
 
     def advance(self, texts: Texts, symbols: Tensor, settings: SearchSettings) -> tuple[Texts, Tensor]:
         """Each text after each symbol, and what that adds to its score. The shapes broadcast."""
+        texts, gain = self.spell(texts, self.describe(symbols), settings)
+        return texts, gain + self.end_gain(texts, symbols, settings)
+
+    def describe(self, ids: Tensor) -> Symbols:
+        closes = self.closes[ids]
+        return Symbols(ids, closes, ~closes, self.hash_factors[ids], self.hash_terms[ids])
+
+    def end_gain(self, texts: Texts, symbols: Tensor, settings: SearchSettings) -> Tensor:
+        """The score for ending the sentence, for those of `texts` whose last symbol was the end."""
+        return settings.lm_weight * (symbols == self.symbols - 1) * self.sentence_ends[texts.state]
+
+    def spell(self, texts: Texts, symbols: Symbols, settings: SearchSettings) -> tuple[Texts, Tensor]:
+        """`advance`, less `end_gain`. On a GPU each operation is a launch, so many of these do two things."""
         # What finishing the pending unit would give does not depend on the symbol, so it is looked up once.
-        unit = self.node_units[texts.node]
+        unit, unseen_cost = self.node_units[texts.node], settings.unseen_cost
         log_prob, finished_state = self.lm.look_up(texts.state, unit)
         spelt = texts.spelling + self.spelling_ends[texts.spelling_state] - self.uniform
-        log_prob = log_prob + torch.where(unit == UNKNOWN_ID, settings.unseen_cost * spelt, 0)
-
-        closes = self.closes[symbols]
-        finishes = closes & (texts.node != ROOT)
+        log_prob = log_prob.addcmul(unit == UNKNOWN_ID, spelt, value=unseen_cost)
+        finishes = symbols.closes.logical_and(texts.node)  # ROOT is 0.
         state = torch.where(finishes, finished_state, texts.state)
-        gain = torch.where(finishes, log_prob, 0) - texts.look_ahead
-        gain = gain + torch.where(symbols == self.symbols - 1, self.sentence_ends[state], 0)
+        hashed = texts.hash.addcmul(finishes, texts.hash, value=HASH_BASE - 1)
+        hashed = symbols.hash_terms.addcmul(hashed, symbols.hash_factors)
 
-        arc = torch.where(closes, ROOT, texts.node) * self.symbols + symbols
-        found = torch.searchsorted(self.arc_keys, arc.contiguous()).clamp(max=len(self.arc_keys) - 1)
-        node = torch.where(self.arc_keys[found] == arc, self.arc_targets[found], OFF_TREE)
-        step = texts.spelling_state, symbols
-        spelling = torch.where(closes, 0, texts.spelling) + self.spelling_steps[step]
-        as_oov = self.unknown + settings.unseen_cost * (spelling - self.uniform)
-        look_ahead = torch.where(node == ROOT, 0, self.node_masses[node].maximum(as_oov))
-
-        hashed = torch.where(finishes, texts.hash * HASH_BASE + HASH_SPACE, texts.hash)
-        hashed = hashed * self.hash_factors[symbols] + self.hash_terms[symbols]
-        gain = settings.lm_weight * (gain + look_ahead) + settings.word_bonus * self.begins_word[step]
+        arc = symbols.ids.addcmul(symbols.continues, texts.node, value=self.symbols)
+        found = torch.searchsorted(self.arc_keys[:-1], arc.contiguous())
+        node = self.arc_targets[found].masked_fill_(self.arc_keys[found] != arc, OFF_TREE)
+        step = texts.spelling_state, symbols.ids
+        spelling = self.spelling_steps[step].addcmul(symbols.continues, texts.spelling)
+        unspelt = self.unknown - unseen_cost * self.uniform
+        look_ahead = self.node_masses[node].maximum(torch.add(unspelt, spelling, alpha=unseen_cost))
+        if unspelt > 0:  # The root has no look-ahead. Otherwise its mass, which is 0, sees to that.
+            look_ahead = look_ahead * (node != ROOT)
+        gain = settings.lm_weight * (look_ahead - texts.look_ahead).addcmul(finishes, log_prob)
+        gain = gain.add(self.begins_word[step], alpha=settings.word_bonus)
 
         list_state = texts.list_state
         if self.has_list:
-            ends_word = self.ends_word[symbols]
+            ends_word = self.ends_word[symbols.ids]
             ending_gain, ended = self.word_list.look_up(list_state, torch.full_like(list_state, self.symbols))
-            letters_gain, list_state = self.word_list.look_up(ended.where(ends_word, list_state), symbols)
-            gain = gain + torch.where(ends_word, ending_gain, 0) + letters_gain
+            letters_gain, list_state = self.word_list.look_up(ended.where(ends_word, list_state), symbols.ids)
+            gain = gain.addcmul(ends_word, ending_gain) + letters_gain
         return Texts(hashed, state, node, self.spelling_next[step], spelling, look_ahead, list_state), gain
 
     def with_word_list(self, word_list: WordList, lexicon: Lexicon) -> Self:

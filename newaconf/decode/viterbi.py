@@ -1,7 +1,4 @@
-"""Forced alignment: the cheapest path through the CTC states of a known text.
-
-It gives the times of a CTC search's words, and places a transcript in a long recording.
-"""
+"""Forced alignment: the cheapest path through the CTC states of a known text."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -84,11 +81,11 @@ class Trellis:
         return np.searchsorted(self.gaps, states, "right") - 1
 
 
-@compiled
+@compiled("the aligner")
 def _viterbi(
     graph: tuple[NDArray, ...], by_frame: tuple[NDArray, ...], totals: NDArray, moves: NDArray, path: Indices
 ) -> bool:
-    """Fill `path`, and say whether there is one. The caller allocates, which keeps compilation short.
+    """Fill `path`, and say whether there is one.
 
     `totals` holds two frames in turn, each after `_REACH` places that stay infinite. `moves` is most of
     the memory that aligning takes, so it holds two to a byte.

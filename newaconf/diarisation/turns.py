@@ -23,30 +23,32 @@ def best_path(scores: Floats, change_costs: Floats) -> Indices:
 
     `change_costs` [frames] are paid wherever a frame has another speaker than the one before it.
     """
-    return _compiled_viterbi()(np.ascontiguousarray(scores, np.float32), change_costs)
+    path, stays = np.empty(len(scores), np.int64), np.empty(scores.shape, np.bool_)
+    arrays = np.ascontiguousarray(scores, np.float32), np.ascontiguousarray(change_costs, np.float64)
+    _compiled_viterbi()(*arrays, np.zeros(scores.shape[1]), stays, path)
+    return path
 
 
 @cache
-def _compiled_viterbi() -> Callable[[Floats, Floats], Indices]:
+def _compiled_viterbi() -> Callable[..., None]:
     from newaconf.decode.compiling import compiled  # numba is slow to load.
 
-    return compiled(_viterbi)
+    return compiled("the search for speakers' turns")(_viterbi)
 
 
-def _viterbi(scores: Floats, change_costs: Floats) -> Indices:
-    totals = np.zeros(scores.shape[1])
-    leaders, stays = np.zeros(len(scores), np.int64), np.zeros(scores.shape, np.bool_)
+def _viterbi(scores: Floats, change_costs: Floats, totals: Floats, stays: Mask, path: Indices) -> None:
+    """Fill `path`, which first holds the speaker who leads after each frame."""
+    leader = 0
     for frame in range(len(scores)):
-        leaders[frame] = totals.argmax()
-        changed = totals[leaders[frame]] - change_costs[frame]
+        changed, leader = totals[leader] - change_costs[frame], 0
         for each in range(len(totals)):
             stays[frame, each] = totals[each] >= changed
             totals[each] = max(totals[each], changed) + scores[frame, each]
-    path, speaker = np.zeros(len(scores), np.int64), totals.argmax()
-    for frame in range(len(scores) - 1, -1, -1):
-        path[frame] = speaker
-        speaker = speaker if stays[frame, speaker] else leaders[frame]
-    return path
+            leader = each if totals[each] > totals[leader] else leader
+        path[frame] = leader
+    for frame in range(len(scores) - 1, 0, -1):
+        if stays[frame, path[frame]]:
+            path[frame - 1] = path[frame]
 
 
 def without_gaps(chosen: Mask, shortest: int) -> Mask:

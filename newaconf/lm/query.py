@@ -138,9 +138,10 @@ class NGramTables(NamedTuple):
 
     def look_up(self, states: Tensor, units: Tensor) -> tuple[Tensor, Tensor]:
         """The log-probability of each unit after each state, and the next state. The shapes broadcast."""
-        wanted = self.suffixes[states].long() * self.units + units[..., None]
-        found = torch.searchsorted(self.keys, wanted).clamp(max=len(self.keys) - 1)
-        longest = (self.keys[found] == wanted).byte().argmax(-1, keepdim=True)  # A unigram always matches.
+        wanted = units.long()[..., None].add(self.suffixes[states], alpha=self.units)
+        found = torch.searchsorted(self.keys[:-1], wanted)  # Never past the last key.
+        # A unigram always matches.
+        longest = (self.keys[found] == wanted).view(torch.uint8).argmax(-1, keepdim=True)
         ngrams, longest = found.gather(-1, longest).squeeze(-1), longest.squeeze(-1)
         return self.log_probs[ngrams] + self.penalties[states, longest], self.next_states[ngrams].long()
 

@@ -7,7 +7,7 @@ each letter that it adds, drops or changes. Words are the innermost axis, so tha
 import numpy as np
 from numpy.typing import NDArray
 
-from newaconf.decode.compiling import compiled
+from newaconf.decode.compiling import compiled, inlined
 from newaconf.spotting.lattice import MAX_ARCS
 
 Integers = NDArray[np.int32]
@@ -18,7 +18,7 @@ COST_UNIT = 1 << 12
 _NO_PATH = np.int32(1 << 30)
 
 
-@compiled
+@compiled("the search for words", allocates=True)
 def match(
     lattice: tuple[NDArray, ...], spellings: tuple[NDArray, ...], words: tuple[NDArray, ...]
 ) -> list[tuple[int, int, int, int]]:
@@ -83,7 +83,7 @@ def match(
     return matches
 
 
-@compiled
+@inlined
 def _two_least(tables: Integers, best: Integers, second: Integers) -> None:
     for row in range(1, len(best)):
         for word in range(best.shape[1]):
@@ -95,7 +95,7 @@ def _two_least(tables: Integers, best: Integers, second: Integers) -> None:
                 best[row, word] = min(best[row, word], total)
 
 
-@compiled
+@inlined
 def _advance(
     table: Integers, letter: int, extra_cost: int, codes: Integers, miss_costs: Integers, diagonal: Integers
 ) -> None:

@@ -28,7 +28,8 @@ def tiny_search(arpa, settings, device):
 
 @torch.no_grad()
 def results(search, clips, n_best=1):
-    return rnnt_search(search.model.transducer, search.tables, search.settings, 0, clips, n_best)
+    tables = search.tables.to(search.model.device)
+    return rnnt_search(search.model.transducer, tables, search.settings, 0, clips, n_best)
 
 
 @torch.no_grad()
@@ -148,7 +149,9 @@ def test_the_largest_word_bonus_fills_each_frame_and_ends(tmp_path):
 def test_a_step_never_waits_for_the_host(tmp_path):
     search = tiny_search(tiny_lm(tmp_path, "words"), replace(WIDE, beam=4), "pretend").with_entries(["काक"])
     clips = [torch.randn(frames, 32).to("pretend") for frames in (40, 3)]
-    beams = RnntBeams(search.model.transducer, search.tables, search.settings, 0, clips)
+    beams = RnntBeams(
+        search.model.transducer, search.tables.to(search.model.device), search.settings, 0, clips
+    )
     with counting() as counts:
         beams.step()
     assert not counts.waits

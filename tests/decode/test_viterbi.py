@@ -3,9 +3,8 @@ from itertools import groupby, product
 import numpy as np
 import pytest
 import torch
-from torchaudio.functional import forced_align, merge_tokens
+from torchaudio.functional import forced_align
 
-from newaconf.decode import TopSymbols, align_pieces
 from newaconf.decode.viterbi import Trellis
 
 BLANK, FIRST_PIECE = 0, 3
@@ -39,17 +38,3 @@ def test_the_plain_path_is_the_best_of_all_or_none_if_frames_are_too_few(words, 
     path = trellis.cheapest_path(costs)
     found = None if path is None else costs[each_frame, trellis.columns[path]].sum()
     assert found == min(totals, default=None)
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_the_times_of_a_searchs_pieces_are_torchaudios(seed):
-    torch.manual_seed(seed)
-    frames, blank = 30, 4
-    log_probs, pieces = (3 * torch.randn(frames + 1, blank + 1)).log_softmax(-1), torch.randint(blank, (9,))
-    path, scores = forced_align(log_probs[None, :frames], pieces[None], blank=blank)
-    starts = [span.start for span in merge_tokens(path[0], scores[0], blank)]
-
-    ranked, symbols = log_probs.sort(descending=True)
-    tokens = align_pieces(TopSymbols(symbols, ranked), pieces.tolist(), blank)
-    assert [token.frame for token in tokens] == starts
-    assert [token.probability for token in tokens] == pytest.approx(scores[0, starts].exp().tolist())

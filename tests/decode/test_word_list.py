@@ -5,7 +5,7 @@ from functools import cache
 import pytest
 import torch
 
-from newaconf.decode import Fusion, WordList, entry_bonuses, plain_search
+from newaconf.decode import Fusion, WordList, entry_bonuses
 from newaconf.inference import Recognizer
 from tests.decode import test_ctc_beam as ctc
 from tests.decode import test_rnnt_beam as rnnt
@@ -14,11 +14,6 @@ from tests.helpers import tiny_model
 
 # One begins another, one ends another, and the phrases overlap themselves and each other.
 ENTRIES = ("का", "काक", "ाक", "क क", "क का", "ा क क")
-
-
-def plain(search, clips, count):
-    fusion = Fusion(search.lexicon, search.settings, search.word_list)
-    return [plain_search(clip, fusion)[:count] for clip in clips]
 
 
 def earned(text, bonuses):
@@ -46,7 +41,7 @@ def assert_best(hypotheses, without_list, search):
         assert found == pytest.approx([*terms, earned(text, bonuses)], abs=1e-4)
 
 
-@pytest.mark.parametrize("run", [plain, *ctc.FAST])
+@pytest.mark.parametrize("run", [ctc.plain, *ctc.FAST])
 @pytest.mark.parametrize("units", ["words", "pieces"])
 def test_a_wide_ctc_beam_equals_exhaustive_search(tmp_path, run, units):
     torch.manual_seed(0)
@@ -80,7 +75,7 @@ def test_a_narrow_beam_prunes_as_the_plain_search_does(tmp_path, run):
     search = ctc.tiny_search(tiny_lm(tmp_path, "words"), settings).with_entries(ENTRIES)
     clips = [(2 * torch.randn(frames, len(PIECES) + 1)).log_softmax(-1) for frames in range(0, 40, 6)]
     clips = [search.prepare_clip(clip).frames for clip in clips]
-    ctc.assert_same(search, run(search, clips, 4), plain(search, clips, 4))
+    ctc.assert_same(run(search, clips, 4), ctc.plain(search, clips, 4))
 
 
 @pytest.mark.parametrize("seed", range(5))

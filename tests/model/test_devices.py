@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import newaconf
-from newaconf.decode import batched_search, ctc_beam_compiled, decode_greedily
+from newaconf.decode import decode_greedily
 from newaconf.inference import Recognizer
 from newaconf.model import TransducerConfig, has_fast_bf16, load_model, pad, save_model
 from newaconf.text import Tokenizer
@@ -57,7 +57,6 @@ def test_decoding_needs_no_float64(models, tmp_path, monkeypatch, family, head):
 
     texts, scores = decode()
     monkeypatch.setattr(torch.Tensor, "is_mps", True)
-    monkeypatch.setattr(ctc_beam_compiled, "compiled_search", batched_search)  # As on a GPU.
     with WithoutFloat64():
         assert decode() == (texts, pytest.approx(scores, abs=1e-3))
         with pytest.raises(TypeError, match="float64"):
