@@ -82,7 +82,7 @@ TRICKS = {
     "dropout": (patch.object(cpu_kernels.Dropout, "forward", nn.Dropout.forward), [TRAIN_SMALL, TRAIN_LARGE]),
     "attention": (patch.object(conformer, "biased_attention", torch_attention), [TRAIN_LARGE]),
     "subsampling": (patch.object(cpu_kernels.SubsamplingConv2d, "forward", nn.Conv2d.forward), [TRAIN_LARGE]),
-    "int8": (patch.object(cpu_kernels.Int8Linear, "forward", nn.Linear.forward), [ENCODE_W2V_BERT]),
+    "int8": (patch.object(w2v_bert, "HAS_INT8", False), [ENCODE_W2V_BERT]),
     "huge-pages": (None, [TRAIN_SMALL, TRAIN_LARGE, ENCODE_CONFORMER]),
 }
 

@@ -1,8 +1,8 @@
-"""w2v-BERT's fast path against transformers in float32, on the same layers and threads.
+"""w2v-BERT in int8 against transformers in float32, on the same layers and threads.
 
     python benchmarks/encoding_speed.py [MODEL DEV_MANIFEST]
 
-With a trained model, it also scores the manifest on the fast path and on the exact one.
+With a trained model, it also scores the manifest in int8 and in fp32.
 """
 
 import sys
@@ -58,12 +58,12 @@ def compare_speed() -> None:
 
 
 def compare_errors(model: str, manifest: Path) -> None:
-    asr, dev = newaconf.load(model, device="cpu"), read_manifest(manifest)
-    for exact in (False, True):
-        asr.model.encoder.exact = exact
+    dev = read_manifest(manifest)
+    for precision in ("int8", "fp32"):
+        asr = newaconf.load(model, device="cpu", precision=precision)
         transcripts = asr.transcribe([each.clip for each in dev])
         scores = score([each.text for each in dev], [each.text for each in transcripts])
-        print(f"{'Exact' if exact else 'Fast'}: CER {scores.cer:.2f}")
+        print(f"{precision}: CER {scores.cer:.2f}")
 
 
 if __name__ == "__main__":

@@ -23,6 +23,8 @@ newaconf() {
       ;;
     tune | transcribe | pseudo-label)
       line=(${decode_cmd+"${decode_cmd[@]}"} "${line[@]}" ${device:+"--device=$device"})
+      # Published scores have to reproduce, so no speed is bought with precision. tune never does that.
+      if [[ $1 != tune ]]; then line+=(--precision=reference); fi
       ;;
   esac
   # This is `env` and not `command`, after which bash 3.2 obeys set -e even where the status is tested.

@@ -44,9 +44,7 @@ def on_both(folder, gpu):
     """The model on the CPU, in full precision, and on the GPU."""
     for device in ("cpu", gpu):
         model = newaconf.load(folder, language="ne" if folder.name == "whisper" else None, device="cpu").model
-        if folder.name == "w2v-bert":
-            model.encoder.exact = True
-        yield Recognizer(model, device)
+        yield Recognizer(model, device, "fp32")
 
 
 def timed_words(transcripts):

@@ -19,6 +19,7 @@ from newaconf.cli.options import (
     Language,
     Model,
     Overwrite,
+    Precision,
 )
 from newaconf.utils.files import to_json
 
@@ -132,6 +133,7 @@ def pseudo_label(
     language: Language = None,
     batch_size: BatchSize = 32,
     device: Device = None,
+    precision: Precision = "auto",
     as_json: AsJson = False,
     overwrite: Overwrite = False,
 ) -> None:
@@ -150,6 +152,7 @@ def pseudo_label(
         language=language,
         batch_size=batch_size,
         device=device,
+        precision=precision,
         overwrite=overwrite,
     )
     print(to_json(asdict(report)) if as_json else report.table(), end="")

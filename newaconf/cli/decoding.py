@@ -15,6 +15,7 @@ from newaconf.cli.options import (
     Language,
     Model,
     Overwrite,
+    Precision,
 )
 from newaconf.utils.errors import UserError
 
@@ -94,6 +95,7 @@ def transcribe(
     language: Language = None,
     batch_size: BatchSize = 32,
     device: Device = None,
+    precision: Precision = "auto",
     nproc: Annotated[
         int | None, Option(min=1, help="Share the work among this many processes, each with its own GPU.")
     ] = None,
@@ -125,6 +127,7 @@ def transcribe(
         language=language,
         batch_size=batch_size,
         device=device,
+        precision=precision,
         nproc=nproc,
         overwrite=overwrite,
     )

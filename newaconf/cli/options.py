@@ -18,3 +18,9 @@ Inputs = Annotated[list[Path], typer.Argument(metavar="AUDIO|FOLDER|MANIFEST..."
 Language = Annotated[str | None, typer.Option(help="The language of a multilingual model, such as ne.")]
 Model = Annotated[str, typer.Argument(help="A model folder, a checkpoint that convert reads, or a Hub id.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what the output already holds.")]
+Precision = Annotated[
+    Literal["auto", "fp32", "int8", "bf16", "reference"],
+    typer.Option(
+        help="auto is the quickest that is as accurate, and reference is what the recipes score in."
+    ),
+]

@@ -15,6 +15,7 @@ from newaconf.cli.options import (
     Language,
     Model,
     Overwrite,
+    Precision,
 )
 
 
@@ -41,6 +42,7 @@ def search(
     language: Language = None,
     batch_size: BatchSize = 32,
     device: Device = None,
+    precision: Precision = "auto",
     overwrite: Overwrite = False,
 ) -> None:
     """Find where words are spoken in untranscribed recordings.
@@ -57,6 +59,7 @@ def search(
         language=language,
         batch_size=batch_size,
         device=device,
+        precision=precision,
         overwrite=overwrite,
     )
     if not output:

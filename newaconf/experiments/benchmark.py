@@ -287,7 +287,7 @@ def _run_once(
     system: System, view: Sequence[_ViewRow], device: str | None, batch_size: int, number: int
 ) -> _Run:
     """Load the system afresh, and transcribe the view."""
-    recognizer = load(system.model, language=system.language, device=device)
+    recognizer = load(system.model, language=system.language, device=device, precision="reference")
     clips = [row.clip for row in view]
     if trained_on := list(compress(view, overlapping_record(clips, recognizer.model.trained_on))):
         share = f"{len(trained_on)} of {len(view)} clips"

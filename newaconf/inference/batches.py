@@ -1,5 +1,6 @@
 """Encoding any amount of audio in bounded memory: a pool at a time, in batches of similar length."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
@@ -9,8 +10,9 @@ import torch
 from newaconf.audio import AudioError
 from newaconf.audio.segmentation import Window
 from newaconf.data import sorted_batches
+from newaconf.inference.cores import map_on_cores
 from newaconf.inference.sources import Audio, AudioSegment, EndOfClip, speech_segments, uncut_segments
-from newaconf.model import AcousticModel, Encoded, exact_float32, pad
+from newaconf.model import AcousticModel, Encoded, Precision, encode_in, exact_float32, runs_packed
 from newaconf.utils.errors import require
 from newaconf.utils.progress import progress_bar
 
@@ -20,6 +22,7 @@ Pool = list[AudioSegment | EndOfClip]
 POOL_SECONDS = 1800.0  # This much audio is held, sorted by length and searched at a time.
 _BATCH_SECONDS = 120.0
 _CPU_BATCH_SECONDS = 30.0  # More would only overflow the caches.
+_SECONDS_AT_ONCE = 480.0  # In the batches of all cores together, which bounds the memory.
 NOT_FINITE = "the model's output is not finite"
 
 
@@ -37,28 +40,6 @@ def pools(stream: Iterable[AudioSegment | EndOfClip], sample_rate: int) -> Itera
     yield pool
 
 
-def _encode_pool(
-    model: AcousticModel, pool: Pool, batch_size: int, advance: Callable[[float], None]
-) -> Iterator[tuple[list[int], Encoded]]:
-    """Each encoded batch, after the positions of its segments in `pool`. `advance` moves a progress bar.
-
-    A segment whose output is not finite is left out.
-    """
-    require(batch_size >= 1, "'batch_size' must be at least 1.")
-    segments = [(position, item) for position, item in enumerate(pool) if isinstance(item, AudioSegment)]
-    seconds = [len(segment.samples) / model.sample_rate for _, segment in segments]
-    max_seconds = _CPU_BATCH_SECONDS if model.device.type == "cpu" else _BATCH_SECONDS
-    for indices in sorted_batches(seconds, max_seconds, batch_size):
-        positions, batch = zip(*(segments[index] for index in indices), strict=True)
-        encoded = model(*pad([torch.from_numpy(segment.samples) for segment in batch], model.device))
-        rows = encoded.frames.sum((1, 2)).isfinite().nonzero().flatten().tolist()
-        if len(rows) < len(batch):
-            encoded = Encoded(*(tensor[rows] for tensor in encoded))
-        if rows:
-            yield [positions[row] for row in rows], encoded
-        advance(sum(segment.share for segment in batch))
-
-
 def map_encoded(
     model: AcousticModel,
     clips: Iterable[Audio],
@@ -66,6 +47,7 @@ def map_encoded(
     array_rate: int | None = None,
     batch_size: int = 32,
     count: int | None = None,
+    precision: Precision | None = None,
 ) -> Iterator[Result | AudioError]:
     """For each uncut clip, in order, its result or its error. `count` is the number of clips, if known.
 
@@ -73,7 +55,7 @@ def map_encoded(
     """
     with progress_bar("Encoding", count) as advance:
         for pool in pools(uncut_segments(model, clips, array_rate), model.sample_rate):
-            results = map_pool(model, pool, function, batch_size, advance)
+            results = map_pool(model, pool, function, batch_size, advance, precision)
             for position, item in enumerate(pool):
                 if isinstance(item, AudioSegment):
                     yield results.get(position, AudioError(NOT_FINITE))
@@ -86,13 +68,14 @@ def map_speech(
     clips: Sequence[Audio],
     function: Callable[[Encoded], Sequence[Result]],
     batch_size: int = 32,
+    precision: Precision | None = None,
 ) -> Iterator[list[tuple[Window, Result]] | AudioError]:
     """As `map_encoded`, but a clip may have any length, and gives a result for each window of its speech."""
     parts: list[tuple[Window, Result]] = []
     is_finite = True
     with progress_bar("Encoding", len(clips)) as advance:
         for pool in pools(speech_segments(model, clips, None), model.sample_rate):
-            results = map_pool(model, pool, function, batch_size, advance)
+            results = map_pool(model, pool, function, batch_size, advance, precision)
             for position, item in enumerate(pool):
                 if not isinstance(item, AudioSegment):
                     yield item.error or (parts if is_finite else AudioError(NOT_FINITE))
@@ -110,12 +93,41 @@ def map_pool(
     function: Callable[[Encoded], Sequence[Result]],
     batch_size: int,
     advance: Callable[[float], None],
+    precision: Precision | None = None,
 ) -> dict[int, Result]:
-    """The result of each segment whose output is finite, by its position in `pool`."""
+    """The result of each segment whose output is finite, by its position in `pool`.
+
+    `advance` moves a progress bar. The default `precision` is the model's reference one.
+    """
+    require(batch_size >= 1, "'batch_size' must be at least 1.")
+    precision = precision or model.reference_precision
+    segments = {position: item for position, item in enumerate(pool) if isinstance(item, AudioSegment)}
+    seconds = [len(segment.samples) / model.sample_rate for segment in segments.values()]
+    max_seconds, workers = _CPU_BATCH_SECONDS if model.device.type == "cpu" else _BATCH_SECONDS, 0
+    if runs_packed(model, precision):
+        workers = min(torch.get_num_threads(), math.ceil(_SECONDS_AT_ONCE / max([max_seconds, *seconds])))
+        max_seconds = min(max_seconds, sum(seconds) / workers)  # Even a little audio keeps each core busy.
+    positions = list(segments)
+    batches = [
+        [positions[index] for index in each] for each in sorted_batches(seconds, max_seconds, batch_size)
+    ]
+
+    if workers:
+        batches.reverse()  # The last to end are then the quickest, so no core waits long for another.
+
+    @torch.no_grad()
+    def results_of(batch: list[int]) -> dict[int, Result]:
+        encoded = encode_in(precision, model, [torch.from_numpy(segments[each].samples) for each in batch])
+        rows = encoded.frames.sum((1, 2)).isfinite().nonzero().flatten().tolist()
+        if len(rows) < len(batch):
+            encoded = Encoded(*(tensor[rows] for tensor in encoded))
+        return dict(zip((batch[row] for row in rows), function(encoded) if rows else (), strict=True))
+
     results: dict[int, Result] = {}
-    with inference_mode(model):
-        for positions, encoded in _encode_pool(model, pool, batch_size, advance):
-            results.update(zip(positions, function(encoded), strict=True))
+    with inference_mode(model), map_on_cores(workers) as map_batches:
+        for batch, own in zip(batches, map_batches(results_of, batches), strict=True):
+            results.update(own)
+            advance(sum(segments[position].share for position in batch))
     return results
 
 

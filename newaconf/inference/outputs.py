@@ -20,7 +20,7 @@ from newaconf.inference.pending import find_pending
 from newaconf.inference.recognizer import Recognizer
 from newaconf.inference.search import Words
 from newaconf.inference.transcriber import Options, Transcriber
-from newaconf.model import Head, choose_device
+from newaconf.model import Head, PrecisionSetting, check_precision, choose_device
 from newaconf.text import Script, check_script
 from newaconf.utils.errors import first_few, require
 from newaconf.utils.files import AlreadyExists, StrPath, StrPaths, as_paths, check_not_read
@@ -67,6 +67,7 @@ def transcribe(
     language: str | None = None,
     batch_size: int = 32,
     device: str | None = None,
+    precision: PrecisionSetting = "auto",
     nproc: int | None = 1,
     overwrite: bool = False,
 ) -> Transcription:
@@ -79,12 +80,14 @@ def transcribe(
     started, if any. Each of them must then make this call, and all but the first get an empty result.
     """
     check_script(script)
+    check_precision(precision)
     tiers = [tiers] if isinstance(tiers, str) else tiers
     request = Request(as_paths(inputs), output, format, timestamps, n_best, tiers, channel, speakers)
     options = Options(
         model=model,
         language=language,
         device=device,
+        precision=precision,
         head=head,
         lm=lm,
         words=words,

@@ -108,7 +108,7 @@ def _pending_file(
         reason = ""
     elif not any(origin.matches(entry) for origin in document.origins):
         reason = ", and its recordings were others or have changed"
-    elif entry.method and entry.method != transcriber.method(document.clips):
+    elif entry.method and not transcriber.accepts(entry.method, document.clips):
         reason = ", and was made with another model or other options"
     elif is_unedited and entry.faults:
         _warn(_INCOMPLETE, [path])

@@ -28,7 +28,16 @@ from newaconf.inference.sources import (
 )
 from newaconf.inference.stitching import Decoded, stitch_turns
 from newaconf.inference.turns import TurnSegmenter
-from newaconf.model import AcousticModel, CtcModel, Encoded, Head, choose_device
+from newaconf.model import (
+    AcousticModel,
+    CtcModel,
+    Encoded,
+    Head,
+    Precision,
+    PrecisionSetting,
+    choose_device,
+    choose_precision,
+)
 from newaconf.port import open_model
 from newaconf.utils.errors import require
 from newaconf.utils.files import StrPath
@@ -39,29 +48,62 @@ logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 
-def load(source: StrPath, *, language: str | None = None, device: str | None = None) -> "Recognizer":
+def load(
+    source: StrPath,
+    *,
+    language: str | None = None,
+    device: str | None = None,
+    precision: PrecisionSetting = "auto",
+) -> "Recognizer":
     """Open a model folder, a checkpoint that `newaconf convert` reads, or a Hub id.
 
     `language` is needed only for a multilingual model, or to change the one that a Whisper writes.
-    `device` defaults to the best at hand.
+    `device` defaults to the best at hand. `Recognizer` explains `precision`.
     """
-    return Recognizer(open_model(source, language=language), device)
+    return Recognizer(open_model(source, language=language), device, precision)
 
 
 def as_recognizer(
-    model: "StrPath | Recognizer", *, language: str | None = None, device: str | None = None
+    model: "StrPath | Recognizer",
+    *,
+    language: str | None = None,
+    device: str | None = None,
+    precision: PrecisionSetting = "auto",
 ) -> "Recognizer":
-    """Load `model`, unless it is loaded already."""
-    return model if isinstance(model, Recognizer) else load(model, language=language, device=device)
+    """Load `model`, unless it is loaded already. With "auto", one that is keeps its own precision."""
+    if not isinstance(model, Recognizer):
+        return load(model, language=language, device=device, precision=precision)
+    return model if precision == "auto" else Recognizer(model.model, model.model.device, precision)
 
 
 class Recognizer:
-    """Transcribes clips of any length. A clip's result does not depend on the others in its batch."""
+    """Transcribes clips of any length. A clip's result does not depend on the others in its batch.
 
-    def __init__(self, model: AcousticModel, device: str | torch.device | None = None) -> None:
+    `precision` is "fp32", "int8" or "bf16"; "reference", in which training and the recipes score the model;
+    or "auto", which is the quickest that is as accurate. With "auto", only transcribing takes that one, and
+    `log_probs` and `map_encoded` take the reference.
+    """
+
+    def __init__(
+        self,
+        model: AcousticModel,
+        device: str | torch.device | None = None,
+        precision: PrecisionSetting = "auto",
+    ) -> None:
         self.model = model
         model.to(choose_device(device)).eval()
         self.sample_rate = model.sample_rate
+        choose_precision(model, precision)  # A wrong one is refused now.
+        self.precision_setting = precision
+
+    @property
+    def precision(self) -> Precision:
+        """The precision in which it transcribes."""
+        return choose_precision(self.model, self.precision_setting)
+
+    @property
+    def _scoring_precision(self) -> Precision:
+        return self.model.reference_precision if self.precision_setting == "auto" else self.precision
 
     @overload
     def transcribe(self, audio: Audio, sample_rate: int | None = ..., **options: Any) -> Transcript: ...
@@ -142,7 +184,7 @@ class Recognizer:
         with progress_bar("Transcribing", len(clips)) as advance:
             for pool in pools(segments, model.sample_rate):
                 # Encode a pool of segments in batches, and decode a hypothesis for each position in it.
-                prepared = map_pool(model, pool, decoder.prepare, batch_size, advance)
+                prepared = map_pool(model, pool, decoder.prepare, batch_size, advance, self.precision)
                 with inference_mode(model):
                     decoded = decoder.transcripts(list(prepared.values()), n_best)
                 hypotheses = dict(zip(prepared, decoded, strict=True))
@@ -199,7 +241,7 @@ class Recognizer:
         def of_only_clip(encoded: Encoded) -> list[Tensor]:
             return [model.log_probs(encoded.frames[0, : int(encoded.lengths[0])]).cpu()]
 
-        (result,) = map_encoded(model, [audio], of_only_clip, sample_rate, count=1)
+        (result,) = map_encoded(model, [audio], of_only_clip, sample_rate, 1, 1, self._scoring_precision)
         if isinstance(result, AudioError):
             raise result
         return result
@@ -212,7 +254,8 @@ class Recognizer:
         batch_size: int = 32,
     ) -> list[Result | AudioError]:
         """For each uncut clip, what `function` gives for its row of an encoded batch, or else its error."""
-        results = list(map_encoded(self.model, clips, function, sample_rate, batch_size, len(clips)))
+        model, precision = self.model, self._scoring_precision
+        results = list(map_encoded(model, clips, function, sample_rate, batch_size, len(clips), precision))
         for result in results:
             if isinstance(result, AudioError):
                 logger.warning("%s", result)

@@ -23,6 +23,7 @@ from newaconf.audio.segmentation import (
 )
 from newaconf.audio.vad import VoiceActivity
 from newaconf.formats import Turn
+from newaconf.inference.cores import one_core_initializer
 from newaconf.model import AcousticModel, CtcModel
 from newaconf.utils.errors import UserError
 from newaconf.utils.files import StrPath
@@ -71,7 +72,7 @@ def speech_segments(
             return [EndOfClip(samples)]
         return [*_segment_short_clip(audio, samples, model), EndOfClip()]
 
-    return chain.from_iterable(read_ahead(segments_of, clips, _readers()))
+    return chain.from_iterable(read_ahead(segments_of, clips, _readers(), one_core_initializer()))
 
 
 def uncut_segments(
@@ -85,7 +86,7 @@ def uncut_segments(
             return [EndOfClip(samples)]
         return [_uncut(samples, model), EndOfClip()]
 
-    return chain.from_iterable(read_ahead(segments_of, clips, _readers()))
+    return chain.from_iterable(read_ahead(segments_of, clips, _readers(), one_core_initializer()))
 
 
 def as_clip(audio: Audio) -> Clip | None:

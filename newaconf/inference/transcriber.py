@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from newaconf.audio import Clip
 from newaconf.decode import BeamSearch, Transcript
@@ -15,7 +15,7 @@ from newaconf.inference.ledger import digest
 from newaconf.inference.recognizer import Recognizer, as_recognizer
 from newaconf.inference.search import Words, list_words
 from newaconf.inference.turns import TurnSegmenter
-from newaconf.model import CtcModel, Head
+from newaconf.model import CtcModel, Head, Precision, PrecisionSetting
 from newaconf.text import Script
 from newaconf.utils.errors import require
 from newaconf.utils.files import StrPath, file_sha256
@@ -33,6 +33,7 @@ class Options:
     model: StrPath | Recognizer
     language: str | None
     device: str | None
+    precision: PrecisionSetting
     head: Head | None
     lm: StrPath | None
     words: Words | None
@@ -63,7 +64,10 @@ class Transcriber:
 
     @cached_property
     def recognizer(self) -> Recognizer:
-        return as_recognizer(self.options.model, language=self.options.language, device=self.options.device)
+        options = self.options
+        return as_recognizer(
+            options.model, language=options.language, device=options.device, precision=options.precision
+        )
 
     @cached_property
     def _search(self) -> BeamSearch | None:
@@ -77,9 +81,22 @@ class Transcriber:
     # Ledgers store these two digests, so a new option may enter one only when it is given.
 
     def method(self, clips: Sequence[Clip]) -> str:
-        """A digest of the model and all its options, which a single output file must match to be kept."""
+        """A digest of the model and all its options."""
+        return self._method_in(self.recognizer.precision, clips)
+
+    def accepts(self, method: str, clips: Sequence[Clip]) -> bool:
+        """Whether a single output file with this `method` can be kept.
+
+        With "auto", any precision will do, since another machine or release may have chosen another.
+        """
+        is_auto = self.recognizer.precision_setting == "auto"
+        precisions = get_args(Precision) if is_auto else [self.recognizer.precision]
+        return any(method == self._method_in(precision, clips) for precision in precisions)
+
+    def _method_in(self, precision: Precision, clips: Sequence[Clip]) -> str:
         speakers = [{"speakers": self._speakers.setting(clips)}] if self._speakers else []
-        method = digest([*self._model_and_search, *speakers])
+        is_reference = precision == self.recognizer.model.reference_precision
+        method = digest([*self._model_and_search, *speakers, *([] if is_reference else [precision])])
         return digest([method, self.options.script]) if self.options.script else method
 
     def asked_for(self, clips: Sequence[Clip]) -> str | None:
@@ -99,7 +116,7 @@ class Transcriber:
     # Several processes
 
     def briefing(self) -> Briefing:
-        return self._speakers, digest(self._model_and_search)
+        return self._speakers, digest([self._model_and_search, self.options.precision])
 
     @classmethod
     def like_the_first(cls, request: Request, options: Options, briefing: Briefing) -> "Transcriber":
@@ -107,7 +124,7 @@ class Transcriber:
         speakers, expected = briefing
         transcriber = cls(request, options, speakers)
         require(
-            digest(transcriber._model_and_search) == expected,
+            transcriber.briefing()[1] == expected,
             "The processes differ in their model, language model or options. Give every machine the same.",
         )
         return transcriber

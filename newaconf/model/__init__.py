@@ -25,8 +25,16 @@ from newaconf.model.features import (
 )
 from newaconf.model.folder import FAMILIES, family_of, holds_in_earlier_format, load_model, save_model
 from newaconf.model.heads import DANDA, Head, Transducer, TransducerConfig, pool_statistics, punctuate
+from newaconf.model.low_precision import Precision, use_precision
 from newaconf.model.migration import from_format_1
 from newaconf.model.padding import Encoded, pad, padding_mask
+from newaconf.model.precision import (
+    PrecisionSetting,
+    check_precision,
+    choose_precision,
+    encode_in,
+    runs_packed,
+)
 from newaconf.model.transformers_folder import names_ctc
 from newaconf.model.weights import hash_weights, read_weights, write_weights
 from newaconf.model.whisper import Whisper

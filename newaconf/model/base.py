@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from newaconf.model.heads import DandaHead, Head, Transducer, TransducerConfig, move_rows
+from newaconf.model.low_precision import Precision
 from newaconf.model.migration import FORMAT_VERSION, migrate_config
 from newaconf.model.padding import Encoded, Length
 from newaconf.model.weights import (
@@ -116,6 +117,23 @@ class AcousticModel(nn.Module, ABC):
         if not isinstance(self, interface):
             raise UserError(f"{purpose} needs a {interface.NAME}, and this model is a {self.NAME}.")
         return self
+
+    # Precision. Below fp32, it applies to the layers from `low_precision`.
+
+    @property
+    def reference_precision(self) -> Precision:
+        """The precision in which training and the recipes score the model on its device."""
+        return "fp32"
+
+    @property
+    def quickest_precision(self) -> Precision:
+        """The quickest on its device of the precisions that are known to cost the family no accuracy."""
+        return self.reference_precision
+
+    @property
+    def packs_in_int8(self) -> bool:
+        """Whether in int8, on one thread, a batch gives each clip the very bits that it gets alone."""
+        return False
 
     # Loading and saving
 

@@ -1,12 +1,13 @@
 """The Conformer encoder (Gulati et al., 2020), from log-mel features to encoded frames.
 
 Padding never reaches a real frame: it is zeroed before each convolution, masked in attention, and left out
-of batch statistics. Throughout, `x` is [batch, frames, width] and `padding` is [batch, frames].
+of batch statistics. Throughout, `x` is [batch, frames, width] and `padding` is a `Padding`.
 """
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Annotated, Literal
 
 import torch
@@ -15,11 +16,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from newaconf.model.cpu_kernels import Dropout, SubsamplingConv2d, biased_attention
-from newaconf.model.padding import Encoded, Length, padding_mask
+from newaconf.model.low_precision import Linear, derived, project
+from newaconf.model.padding import Encoded, Length, Padding, by_clip, pad, padding_mask
 from newaconf.model.weights import MAX_HEADS, MAX_LAYERS
 from newaconf.utils import settings
 from newaconf.utils.errors import require
 from newaconf.utils.settings import PositiveInt
+
+_KEPT_POSITIONS = 512  # The projected positions are kept for packed clips of up to this many frames.
 
 
 @settings.section
@@ -61,9 +65,9 @@ class ConformerEncoder(nn.Module):
 
     def subsample(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         """From features to the first layer's input [batch, fewer frames, width] and its lengths [batch]."""
-        x, lengths = self.subsampler(features, lengths)
         # The residual stream stays float32, because once scaled it can pass the range of float16.
-        return self.dropout(x.float() * self.input_scale), lengths
+        x = self.subsampler(features, lengths).float() * self.input_scale
+        return self.dropout(x), self.subsampler.frame_count(lengths)
 
     def run_layers(self, x: Tensor, lengths: Tensor, start: int = 0, stop: int | None = None) -> Encoded:
         """Pass x through `layers[start:stop]`."""
@@ -75,6 +79,19 @@ class ConformerEncoder(nn.Module):
             if number == len(self.layers) // 2:
                 intermediate = x
         return Encoded(x, lengths, intermediate)
+
+    def encode_packed(self, clips: Sequence[Tensor]) -> Tensor:
+        """From clips' features, each [1, frames, mels], to [batch, frames, width]. This is for inference.
+
+        The clips are laid end to end instead of being padded. Whatever reads several frames runs clip by
+        clip, so that only the linear layers and the norms see the batch.
+        """
+        subsampled = [self.subsampler(clip, None) * self.input_scale for clip in clips]
+        x, lengths = torch.cat(subsampled, 1), [each.shape[1] for each in subsampled]
+        positions = position_encoding(self.config, max(lengths), x.device)
+        for layer in self.layers:
+            x = layer(x, positions, lengths)
+        return pad(x[0].split(lengths), x.device)[0]
 
 
 class Subsampler(nn.Module):
@@ -91,20 +108,24 @@ class Subsampler(nn.Module):
                 self.stages.append(nn.Sequential(depthwise, nn.Conv2d(channels, channels, 1)))
             else:
                 self.stages.append(SubsamplingConv2d(channels, channels))
-        self.output = nn.Linear(channels * self.frame_count(mels), config.width)
+        self.output = Linear(channels * self.frame_count(mels), config.width)
 
     def frame_count(self, frames: Length) -> Length:
         return (frames + self.factor - 1) // self.factor
 
-    def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        """From [batch, frames, mels] to [batch, frames / factor, width] and the new lengths [batch]."""
+    def forward(self, features: Tensor, lengths: Tensor | None) -> Tensor:
+        """From [batch, frames, mels] to [batch, frames / factor, width]. No `lengths` means no padding."""
         # Zeroed, the padding is what a convolution would add to the clip alone.
-        x = features.masked_fill(padding_mask(lengths, features.shape[1])[..., None], 0)
-        x = x[:, None].to(memory_format=torch.channels_last)
+        if lengths is not None:
+            features = features.masked_fill(padding_mask(lengths, features.shape[1])[..., None], 0)
+        x = features[:, None].to(memory_format=torch.channels_last)
         for stage in self.stages:
-            x, lengths = stage(x), (lengths + 1) // 2
-            x = x.masked_fill_(padding_mask(lengths, x.shape[2])[:, None, :, None], 0).relu_()
-        return self.output(x.transpose(1, 2).flatten(2)), lengths
+            x = stage(x)
+            if lengths is not None:
+                lengths = (lengths + 1) // 2
+                x.masked_fill_(padding_mask(lengths, x.shape[2])[:, None, :, None], 0)
+            x.relu_()
+        return self.output(x.transpose(1, 2).flatten(2))
 
 
 class ConformerLayer(nn.Module):
@@ -118,7 +139,7 @@ class ConformerLayer(nn.Module):
         self.norm = nn.LayerNorm(config.width)
         self.dropout = Dropout()
 
-    def forward(self, x: Tensor, positions: Tensor, padding: Tensor) -> Tensor:
+    def forward(self, x: Tensor, positions: Tensor, padding: Padding) -> Tensor:
         """`positions` come from `position_encoding`."""
         x = x.add(self.dropout(self.feed_forward1(x)), alpha=0.5)
         x = x + self.dropout(self.attention(x, positions, padding))
@@ -131,9 +152,9 @@ class FeedForward(nn.Module):
     def __init__(self, width: int, factor: int) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(width)
-        self.expand = nn.Linear(width, factor * width)
+        self.expand = Linear(width, factor * width)
         self.dropout = Dropout()
-        self.output = nn.Linear(factor * width, width)
+        self.output = Linear(factor * width, width)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.output(self.dropout(functional.silu(self.expand(self.norm(x)))))
@@ -145,17 +166,21 @@ def position_encoding(config: EncoderConfig, frames: int, device: torch.device) 
     Relative ones are sinusoids [2 * frames, width] of the distance from query to key, which runs from
     frames - 1 down to -frames. Rotary ones are cosines and sines [2, frames, 1, head width / 2].
     """
+    if config.positions == "relative":
+        return _relative_positions(config.width, frames, device)
+    times = torch.arange(frames, device=device)
+    angles = times[:, None, None] * _frequencies(config.width // config.heads, device)
+    return torch.stack((angles.cos(), angles.sin()))
 
-    def frequencies(width: int) -> Tensor:
-        return torch.exp(torch.arange(0, width, 2, device=device) * (-math.log(10_000) / width))
 
-    if config.positions == "rotary":
-        times = torch.arange(frames, device=device)
-        angles = times[:, None, None] * frequencies(config.width // config.heads)
-        return torch.stack((angles.cos(), angles.sin()))
+def _relative_positions(width: int, frames: int, device: torch.device) -> Tensor:
     distances = torch.arange(frames - 1, -frames - 1, -1, dtype=torch.float32, device=device)
-    angles = distances[:, None] * frequencies(config.width)
+    angles = distances[:, None] * _frequencies(width, device)
     return torch.stack((angles.sin(), angles.cos()), dim=-1).flatten(1)
+
+
+def _frequencies(width: int, device: torch.device) -> Tensor:
+    return torch.exp(torch.arange(0, width, 2, device=device) * (-math.log(10_000) / width))
 
 
 class RelativeAttention(nn.Module):
@@ -165,28 +190,49 @@ class RelativeAttention(nn.Module):
         super().__init__()
         self.heads = heads
         self.norm = nn.LayerNorm(width)
-        self.query = nn.Linear(width, width)
-        self.key = nn.Linear(width, width)
-        self.value = nn.Linear(width, width)
+        self.query = Linear(width, width)
+        self.key = Linear(width, width)
+        self.value = Linear(width, width)
         self.position = nn.Linear(width, width, bias=False)
-        self.output = nn.Linear(width, width)
+        self.output = Linear(width, width)
         self.content_bias = nn.Parameter(torch.zeros(heads, width // heads))
         self.position_bias = nn.Parameter(torch.zeros(heads, width // heads))
         self.dropout = Dropout()
 
-    def forward(self, x: Tensor, positions: Tensor, padding: Tensor) -> Tensor:
-        x = self.norm(x)
-        projected = self.query(x), self.key(x), self.value(x), self.position(positions)
+    def forward(self, x: Tensor, positions: Tensor, padding: Padding) -> Tensor:
+        projected = project(self.norm(x), self.query, self.key, self.value)
+        return self.output(by_clip(partial(self._attend, positions), projected, padding))
+
+    def _attend(self, positions: Tensor, projected: Sequence[Tensor], padding: Tensor | None) -> Tensor:
+        """From the queries, keys and values, each [batch, frames, width], to [batch, frames, width]."""
+        if padding is None:
+            projected = *projected, self._positions_of_clip(positions, projected[0].shape[1])
+        else:
+            projected = *projected, self.position(positions)
         # The heads come first, as in [heads, batch, frames, head width], so that all the clips share one
         # product with the distances [heads, 2 * frames, head width].
         with without_float16(*map(self._split_heads, projected)) as (query, key, value, distances):
             position_query = (query + self.position_bias[:, None, None]) * query.shape[-1] ** -0.5
             by_distance = (position_query.flatten(1, 2) @ distances.mT).unflatten(1, query.shape[1:3])
-            padding_bias = torch.where(padding, -math.inf, 0.0).to(by_distance.dtype)[:, None]
-            bias = _relative_shift(by_distance) + padding_bias
+            bias = _relative_shift(by_distance)
+            if padding is not None:
+                bias = bias + torch.where(padding, -math.inf, 0.0).to(bias.dtype)[:, None]
             content_query = query + self.content_bias[:, None, None]
             attended = biased_attention(content_query, key, value, bias, self.dropout)
-        return self.output(attended.movedim(0, -2).flatten(-2))
+        return attended.movedim(0, -2).flatten(-2)
+
+    def _positions_of_clip(self, positions: Tensor, frames: int) -> Tensor:
+        """The projected positions [2 * frames, width] of one of the packed clips."""
+
+        def own_rows(table: Tensor) -> Tensor:
+            return table[len(table) // 2 - frames : len(table) // 2 + frames]
+
+        def kept_table() -> Tensor:
+            return self.position(_relative_positions(positions.shape[1], _KEPT_POSITIONS, positions.device))
+
+        if frames > _KEPT_POSITIONS:
+            return self.position(own_rows(positions))
+        return own_rows(derived([self.position], "positions", kept_table))
 
     def _split_heads(self, x: Tensor) -> Tensor:
         """From [..., width] to [heads, ..., head width]."""
@@ -232,21 +278,27 @@ class RotaryAttention(nn.Module):
         super().__init__()
         self.heads = heads
         self.norm = nn.LayerNorm(width)
-        self.query = nn.Linear(width, width)
-        self.key = nn.Linear(width, width)
-        self.value = nn.Linear(width, width)
-        self.output = nn.Linear(width, width)
+        self.query = Linear(width, width)
+        self.key = Linear(width, width)
+        self.value = Linear(width, width)
+        self.output = Linear(width, width)
 
-    def forward(self, x: Tensor, positions: Tensor, padding: Tensor) -> Tensor:
-        x = self.norm(x)
-        query, key, value = (
-            project(x).unflatten(-1, (self.heads, -1)) for project in (self.query, self.key, self.value)
-        )
+    def forward(self, x: Tensor, positions: Tensor, padding: Padding) -> Tensor:
+        projected = project(self.norm(x), self.query, self.key, self.value)
+        return self.output(by_clip(partial(self._attend, positions), projected, padding))
+
+    def _attend(self, positions: Tensor, projected: Sequence[Tensor], padding: Tensor | None) -> Tensor:
+        """From the queries, keys and values, each [batch, frames, width], to [batch, frames, width]."""
+        query, key, value = (each.unflatten(-1, (self.heads, -1)) for each in projected)
+        if padding is None:
+            positions, is_real = positions[:, : query.shape[1]], None
+        else:
+            is_real = ~padding[:, None, None]
         query, key = _rotate(query, positions), _rotate(key, positions)
         attended = functional.scaled_dot_product_attention(
-            query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), ~padding[:, None, None]
+            query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), is_real
         )
-        return self.output(attended.transpose(1, 2).flatten(2))
+        return attended.transpose(1, 2).flatten(2)
 
 
 def _rotate(x: Tensor, positions: Tensor) -> Tensor:
@@ -261,14 +313,18 @@ class ConvolutionModule(nn.Module):
     def __init__(self, width: int, kernel_size: int) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(width)
-        self.gate = nn.Linear(width, 2 * width)
+        self.gate = Linear(width, 2 * width)
         self.depthwise = DepthwiseConv(width, kernel_size, padding=kernel_size // 2)
         self.batch_norm = MaskedBatchNorm(width)
-        self.output = nn.Linear(width, width)
+        self.output = Linear(width, width)
 
-    def forward(self, x: Tensor, padding: Tensor) -> Tensor:
-        x = functional.glu(self.gate(self.norm(x))).masked_fill(padding[..., None], 0)
-        return self.output(functional.silu(self.batch_norm(self.depthwise(x), padding)))
+    def forward(self, x: Tensor, padding: Padding) -> Tensor:
+        x = by_clip(self._convolve, [functional.glu(self.gate(self.norm(x)))], padding)
+        return self.output(functional.silu(self.batch_norm(x, padding)))
+
+    def _convolve(self, gated: Sequence[Tensor], padding: Tensor | None) -> Tensor:
+        (x,) = gated
+        return self.depthwise(x if padding is None else x.masked_fill(padding[..., None], 0))
 
 
 class DepthwiseConv(nn.Conv2d):
@@ -301,10 +357,11 @@ class MaskedBatchNorm(nn.Module):
         # If several batches have been merged into x, this is the size of each. They share no statistics.
         self.clips_in_a_batch: int | None = None
 
-    def forward(self, x: Tensor, padding: Tensor) -> Tensor:
+    def forward(self, x: Tensor, padding: Padding) -> Tensor:
         x = x.float()
         if not self.training:
             return self._scale_and_shift(x - self.running_mean, self.running_var)
+        assert isinstance(padding, Tensor), "Clips are packed only for inference."
         real = (~padding[..., None]).float()
         x, real = (each.unflatten(0, (-1, self.clips_in_a_batch or x.shape[0])) for each in (x, real))
         sums = self.sum_over_processes(torch.cat([_sum_by_batch(x * real), _sum_by_batch(real)], -1))

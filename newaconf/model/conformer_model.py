@@ -4,12 +4,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Self
 
+import torch
 from torch import Tensor, nn
 
 from newaconf.model.base import CtcModel, EncoderParts, Mask
 from newaconf.model.conformer import ConformerEncoder, EncoderConfig
 from newaconf.model.features import FrontendConfig, LogMel
 from newaconf.model.heads import DandaHead, Head, Transducer, TransducerConfig
+from newaconf.model.low_precision import HAS_FAST_INT8, Precision, current_precision
 from newaconf.model.padding import Encoded, Length
 from newaconf.model.weights import assign_weights, build_on_meta, hash_weights
 from newaconf.text import IMPORTED_TEXT, TextConfig, Tokenizer
@@ -18,6 +20,8 @@ from newaconf.utils.errors import require
 from newaconf.utils.settings import Share
 
 _MAX_PARAMETERS = 2_000_000_000
+_MIN_INT8_WIDTH = 192  # A narrower model gains a fifth at most, and is quick anyway.
+_FLOATS_IN_A_STEP = 32  # torch's loops take this many at a time, with AVX-512.
 
 
 @settings.section
@@ -103,8 +107,17 @@ class ConformerModel(CtcModel):
         return assign_weights(model, weights, source, stored_name)
 
     def encode(self, audio: Tensor, lengths: Tensor, mask: Mask | None = None) -> Encoded:
+        if current_precision() != "fp32" and audio.is_cpu:
+            clips = zip(audio, lengths.tolist(), strict=True)
+            frames = self.encoder.encode_packed([self._features(clip[:length]) for clip, length in clips])
+            return Encoded(frames, self.frame_count(lengths), frames)
         features, lengths = self.frontend(audio, lengths)
         return self.encoder(mask(features, lengths) if mask else features, lengths)
+
+    def _features(self, clip: Tensor) -> Tensor:
+        """From one clip [samples] to [1, frames, mels]. If it is too short, it gets one frame of zeros."""
+        features, frames = self.frontend(clip[None], torch.tensor([len(clip)]))
+        return features[:, : max(int(frames), 1)]
 
     @property
     def sample_rate(self) -> int:
@@ -114,6 +127,16 @@ class ConformerModel(CtcModel):
     def takes_paragraphs(self) -> bool:
         """This subsampling marks a FastConformer, such as Parakeet, which is made for long clips."""
         return self.config.encoder.depthwise_subsampling
+
+    @property
+    def quickest_precision(self) -> Precision:
+        gains = self.packs_in_int8 and self.config.encoder.width >= _MIN_INT8_WIDTH
+        return "int8" if gains and HAS_FAST_INT8 and self.device.type == "cpu" else "fp32"
+
+    @property
+    def packs_in_int8(self) -> bool:
+        """The values that are left over at the end of a loop get an activation that rounds differently."""
+        return self.config.encoder.width % _FLOATS_IN_A_STEP == 0
 
     @property
     def frame_seconds(self) -> float:

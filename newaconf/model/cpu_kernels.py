@@ -5,16 +5,14 @@ measures what each is worth; one that saves under 3% of a training step or of tr
 """
 
 import itertools
-import platform
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+
+from newaconf.model.low_precision import current_precision, low_precision_conv2d
 
 # Dropout
 
@@ -70,6 +68,8 @@ class SubsamplingConv2d(nn.Conv2d):
 
     def forward(self, x: Tensor) -> Tensor:
         """From [batch, channels, frames, mels] to half as many frames and mels, rounded up."""
+        if self.groups == 1 and self.in_channels > 1 and current_precision() != "fp32":
+            return low_precision_conv2d(x, self)
         is_wide = self.groups == 1 and self.in_channels >= _MIN_CHANNELS
         if is_wide and x.is_cpu and x.requires_grad and not torch.is_autocast_enabled("cpu"):
             return _ConvWithMatmulGradient.apply(x, self.weight, self.bias)
@@ -105,81 +105,3 @@ def _tap_slices(tap: int, size: int) -> tuple[slice, slice]:
     if tap == 0:
         return slice(1, 2 * outputs - 2, 2), slice(1, None)
     return slice(tap - 1, None, 2), slice(outputs if tap == 1 else size // 2)
-
-
-# Products in 8 bits
-#
-# These call two oneDNN operators that torch does not document. Its one public 8-bit layer, in `torch.ao`,
-# is as fast, but it is deprecated for removal, and it rounds its inputs to 7 bits.
-
-HAS_INT8 = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
-
-_MAX_WEIGHT = 63  # Without VNNI, two products are summed in 16 bits, which 8-bit weights would overflow.
-_MAX_INPUT = 127
-_INPUT_ZERO_POINT = 128
-
-_int8_enabled = ContextVar("int8_enabled", default=False)
-
-
-@contextmanager
-def int8_products(enabled: bool = True) -> Iterator[None]:
-    """Within this context, each `Int8Linear` multiplies in 8 bits and passes on no gradient."""
-    token = _int8_enabled.set(enabled)
-    try:
-        yield
-    finally:
-        _int8_enabled.reset(token)
-
-
-class _PackedWeight(NamedTuple):
-    version: tuple[int, int]  # The address of the float weights, and how often they had been changed.
-    weight: Tensor
-    scales: Tensor
-    zero_points: Tensor
-
-
-class Int8Linear(nn.Linear):
-    """A linear layer that multiplies in 8 bits under `int8_products`, and in floats otherwise.
-
-    Each frame and each output has a scale of its own, so a loud frame costs the others no precision. The
-    weights stay float32, and a quantised copy is made on first use.
-    """
-
-    _packed: _PackedWeight | None = None
-
-    def forward(self, x: Tensor) -> Tensor:
-        if _int8_enabled.get():
-            return self._int8_forward(x.flatten(0, -2).float()).unflatten(0, x.shape[:-1])
-        if torch.is_grad_enabled():  # A fused optimizer may now change the weights without counting it.
-            self._packed = None
-        return super().forward(x)
-
-    def _int8_forward(self, rows: Tensor) -> Tensor:
-        packed = self._pack()
-        quantised, scales = _quantise_rows(rows, _MAX_INPUT)
-        unsigned = quantised.view(torch.uint8).bitwise_xor_(_INPUT_ZERO_POINT)
-        plain_output = (None, 1.0, 0, torch.float32, "none", (), "")  # No bias, scale or activation.
-        y = torch.ops.onednn.qlinear_pointwise(
-            unsigned, 1.0, _INPUT_ZERO_POINT, packed.weight, packed.scales, packed.zero_points, *plain_output
-        )
-        return y.mul_(scales) if self.bias is None else torch.addcmul(self.bias.detach(), y, scales, out=y)
-
-    def _pack(self) -> _PackedWeight:
-        version = self.weight.data_ptr(), 0 if self.weight.is_inference() else self.weight._version
-        if self._packed is None or self._packed.version != version:
-            quantised, scales = _quantise_rows(self.weight.detach(), _MAX_WEIGHT)
-            weight = torch.ops.onednn.qlinear_prepack(quantised, None)
-            zero_points = torch.zeros(len(scales), dtype=torch.long)
-            self._packed = _PackedWeight(version, weight, scales[:, 0], zero_points)
-        return self._packed
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Leave the packed weights out of a copy, since oneDNN's tensors cannot be copied."""
-        return {**super().__getstate__(), "_packed": None}
-
-
-def _quantise_rows(rows: Tensor, largest: int) -> tuple[Tensor, Tensor]:
-    """Round [rows, width] to integers of at most `largest`. Return them, and each row's scale [rows, 1]."""
-    peaks = torch.maximum(rows.amax(1, keepdim=True), -rows.amin(1, keepdim=True))
-    scales = peaks.clamp_(min=1e-20) / largest
-    return (rows * scales.reciprocal()).round_().to(torch.int8), scales

@@ -19,6 +19,7 @@ from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
 from newaconf.model.base import WEIGHTS_FILE, CtcModel, EncoderParts, Mask
+from newaconf.model.device import has_fast_bf16
 from newaconf.model.heads import Head, TransducerConfig
 from newaconf.model.hub_ctc_folder import (
     CONFIG_KEY,
@@ -29,6 +30,7 @@ from newaconf.model.hub_ctc_folder import (
     read_hub_ctc,
 )
 from newaconf.model.hub_vocabulary import HubVocabulary, transformers_tokenizer
+from newaconf.model.low_precision import Precision, replace_linears
 from newaconf.model.padding import Encoded, Length, padding_mask
 from newaconf.model.transformers_folder import loading_from, names_ctc, quiet, saved_files, untrained_network
 from newaconf.model.weights import hash_weights, write_weights
@@ -70,6 +72,7 @@ class HubCtc(CtcModel):
         min_frames = max(2, getattr(network.config, "squeeze_factor", 0))
         self._min_samples = bisect_left(range(10 * self.sample_rate), min_frames, key=self._subsampled_length)
         _freeze_fixed_weights(network)
+        replace_linears(self.parts.layers)
         self.set_dropout(0.0)
         self.eval()
 
@@ -82,6 +85,11 @@ class HubCtc(CtcModel):
     @property
     def sample_rate(self) -> int:
         return self.extractor.sampling_rate
+
+    @property
+    def quickest_precision(self) -> Precision:
+        """Too many architectures have outliers that 8 bits would blur, while bfloat16 has float32's range."""
+        return "bf16" if self.device.type == "cpu" and has_fast_bf16(self.device) else "fp32"
 
     @property
     def frame_seconds(self) -> float:

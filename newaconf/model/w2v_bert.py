@@ -26,9 +26,17 @@ from newaconf.model.conformer import (
     position_encoding,
     without_float16,
 )
-from newaconf.model.cpu_kernels import HAS_INT8, Dropout, Int8Linear, int8_products
+from newaconf.model.cpu_kernels import Dropout
 from newaconf.model.features import standardise
 from newaconf.model.heads import Head, TransducerConfig
+from newaconf.model.low_precision import (
+    HAS_INT8,
+    Linear,
+    Precision,
+    current_precision,
+    project,
+    use_precision,
+)
 from newaconf.model.padding import Encoded, Length, pad, padding_mask
 from newaconf.model.transformers_folder import names_ctc
 from newaconf.model.weights import (
@@ -109,7 +117,7 @@ class W2vBert(CtcModel):
         return self.encode_upper(*self.encode_lower(audio, lengths, layers), layers, mask)
 
     def encode_lower(self, audio: Tensor, lengths: Tensor, layers: int) -> tuple[Tensor, Tensor]:
-        if self.encoder.is_fast:
+        if self.encoder.precision == "int8":
             # One clip at a time: rounding to 8 bits would turn a batch's tiny differences into large ones.
             clips = zip(audio, lengths[:, None], strict=True)
             each_clip = [self._mix_layers(clip[None, : int(length)], length)[0] for clip, length in clips]
@@ -124,10 +132,11 @@ class W2vBert(CtcModel):
 
     def encode_upper(self, states: Tensor, lengths: Tensor, layers: int, mask: Mask | None = None) -> Encoded:
         self.require_trained()
-        return self.head(states, lengths, mask)
+        with use_precision("fp32"):  # The head is too small to gain from less.
+            return self.head(states, lengths, mask)
 
     def lower_fingerprint(self, layers: int) -> str:
-        facts = self.config.encoder, self.config.mixed_layers, self.encoder.is_fast
+        facts = self.config.encoder, self.config.mixed_layers, self.encoder.precision == "int8"
         return hash_weights(self.encoder.state_dict(), repr(facts).encode())
 
     @property
@@ -140,6 +149,10 @@ class W2vBert(CtcModel):
     @property
     def heads(self) -> list[Head]:
         return ["ctc"] if self.config.head else []
+
+    @property
+    def reference_precision(self) -> Precision:
+        return self.encoder.default_precision
 
     @classmethod
     def recognises(cls, config: Mapping[str, Any]) -> bool:
@@ -218,31 +231,34 @@ class W2vBertHead(nn.Module):
 
 
 class W2vBertEncoder(nn.Module):
-    """The encoder. On an x86 CPU, layers that need no gradient take a fast path, unless `exact` is set.
+    """The encoder. In int8, a frame attends only to the 7.7 s around it.
 
-    The fast path multiplies in 8 bits, and a frame attends only to the 7.7 s around it.
+    On an x86 CPU, that is the default for the layers that need no gradient, in training too.
     """
 
     def __init__(self, config: W2vBertEncoderConfig) -> None:
         super().__init__()
-        self.exact = False
         self.stem = nn.Sequential(nn.LayerNorm(_STACKED * _MELS), nn.Linear(_STACKED * _MELS, config.width))
         self.layers = nn.ModuleList(W2vBertLayer(config) for _ in range(config.layers))
 
     @property
-    def is_fast(self) -> bool:
-        return HAS_INT8 and not self.exact and next(self.parameters()).is_cpu
+    def default_precision(self) -> Precision:
+        return "int8" if HAS_INT8 and next(self.parameters()).is_cpu else "fp32"
+
+    @property
+    def precision(self) -> Precision:
+        return current_precision(self.default_precision)
 
     def forward(self, audio: Tensor, lengths: Tensor) -> Iterator[Tensor]:
-        """Yield each layer's output [batch, frames, width]. The fast path needs one clip with no padding."""
+        """Yield each layer's output [batch, frames, width]. In int8, this needs one clip with no padding."""
         x = self.stem(_kaldi_filterbank(audio, lengths)).float()
         is_alone = len(audio) == 1 and int(lengths) == audio.shape[1]
         padding = None if is_alone else padding_mask(_encoder_frame_count(lengths).clamp(min=1), x.shape[1])
         for layer in self.layers:
             learns = x.requires_grad or any(weight.requires_grad for weight in layer.parameters())
-            fast = self.is_fast and is_alone and not (learns and torch.is_grad_enabled())
-            with int8_products(fast):
-                x = layer(x, padding, local=fast)
+            precision = "fp32" if learns and torch.is_grad_enabled() else self.precision
+            with use_precision(precision):
+                x = layer(x, padding, local=precision == "int8")
             yield x
 
 
@@ -266,8 +282,8 @@ class W2vBertFeedForward(nn.Module):
     def __init__(self, config: W2vBertEncoderConfig) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(config.width)
-        self.expand = Int8Linear(config.width, config.inner_width)
-        self.output = Int8Linear(config.inner_width, config.width)
+        self.expand = Linear(config.width, config.inner_width)
+        self.output = Linear(config.inner_width, config.width)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.output(functional.silu(self.expand(self.norm(x))))
@@ -281,15 +297,15 @@ class ShawAttention(nn.Module):
         self.config = config
         width = config.width
         self.norm = nn.LayerNorm(width)
-        self.query, self.key, self.value, self.output = (Int8Linear(width, width) for _ in range(4))
+        self.query, self.key, self.value, self.output = (Linear(width, width) for _ in range(4))
         self.distances = nn.Linear(width // config.heads, config.left + config.right + 1, bias=False)
 
     def forward(self, x: Tensor, padding: Tensor | None, local: bool) -> Tensor:
         """If `local`, each block of queries attends only to the keys around it, so the cost is linear."""
         x, frames = self.norm(x), x.shape[1]
         projected = (
-            project(x).unflatten(-1, (self.config.heads, -1)).transpose(1, 2)
-            for project in (self.query, self.key, self.value)
+            each.unflatten(-1, (self.config.heads, -1)).transpose(1, 2)
+            for each in project(x, self.query, self.key, self.value)
         )
         block, span = (_LOCAL_QUERIES, min(_LOCAL_KEYS, frames)) if local else (frames, frames)
         blocks = []
@@ -331,10 +347,10 @@ class CausalConvolution(nn.Module):
         super().__init__()
         width = config.width
         self.norm = nn.LayerNorm(width)
-        self.gate = Int8Linear(width, 2 * width, bias=False)
+        self.gate = Linear(width, 2 * width, bias=False)
         self.depthwise = DepthwiseConv(width, config.kernel_size, bias=False)
         self.depthwise_norm = nn.LayerNorm(width)
-        self.output = Int8Linear(width, width, bias=False)
+        self.output = Linear(width, width, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
         x = functional.glu(self.gate(self.norm(x)))

@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from newaconf.model import transformers_folder
 from newaconf.model.base import CONFIG_FILE, WEIGHTS_FILE, EncoderParts, Generated, Mask, Seq2SeqModel
+from newaconf.model.low_precision import replace_linears
 from newaconf.model.padding import Encoded, padding_mask
 from newaconf.model.weights import hash_weights
 from newaconf.utils.errors import require, suggest
@@ -64,6 +65,7 @@ class Whisper(Seq2SeqModel):
         # These are saved, so that plain transformers uses the same prompt and the same limit.
         generation.language, generation.task, generation.return_timestamps = self.language, _TASK, False
         generation.forced_decoder_ids, generation.max_length = None, self.max_label_length
+        replace_linears(network.get_encoder().layers)
 
     # Transcribing
 

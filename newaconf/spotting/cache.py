@@ -10,7 +10,7 @@ import numpy as np
 
 from newaconf.audio import AudioError, Clip
 from newaconf.inference import digest
-from newaconf.model import CtcModel
+from newaconf.model import CtcModel, Precision
 from newaconf.spotting.lattice import ARC, Lattice, compute_lattices
 from newaconf.utils.errors import UserError
 from newaconf.utils.files import cache_folder, file_sha256, file_stamp, write_atomically
@@ -28,10 +28,12 @@ class LatticeCache:
     place, and has zlib's checksum. One that is damaged counts as missing.
     """
 
-    def __init__(self, model: CtcModel, batch_size: int) -> None:
-        self._model, self._batch_size = model, batch_size
+    def __init__(self, model: CtcModel, batch_size: int, precision: Precision) -> None:
+        self._model, self._batch_size, self._precision = model, batch_size, precision
         self.folder = (
-            cache_folder() / "lattices" / digest([_VERSION, model.fingerprint(), repr(model.config)])
+            cache_folder()
+            / "lattices"
+            / digest([_VERSION, model.fingerprint(), repr(model.config), precision])
         )
         self._hashes: dict[tuple[Path, tuple[int, ...]], str] = {}
         self._is_writable = True
@@ -42,12 +44,12 @@ class LatticeCache:
         are_missing = [self._read(path) is None for path in paths]
         missing = [clip for clip, is_missing in zip(clips, are_missing, strict=True) if is_missing]
         logger.info("Encoding %d of %d clips. The cache has the others.", len(missing), len(clips))
-        computed = compute_lattices(self._model, missing, self._batch_size)
+        computed = compute_lattices(self._model, missing, self._batch_size, self._precision)
 
         for clip, path, is_missing in zip(clips, paths, are_missing, strict=True):
             lattice = next(computed) if is_missing else self._read(path)
             if lattice is None:  # The cache has been cleared meanwhile.
-                (lattice,) = compute_lattices(self._model, [clip], self._batch_size)
+                (lattice,) = compute_lattices(self._model, [clip], self._batch_size, self._precision)
             # A recording that changed while it was read, as in being copied, is not what its name says.
             if is_missing and path and not isinstance(lattice, AudioError) and path == self._path(clip):
                 self._write(path, lattice)

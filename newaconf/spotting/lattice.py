@@ -9,7 +9,7 @@ from torch import Tensor
 from newaconf.audio import AudioError, Clip
 from newaconf.audio.segmentation import Window
 from newaconf.inference import map_speech
-from newaconf.model import CtcModel, Encoded
+from newaconf.model import CtcModel, Encoded, Precision
 
 # An arc is a symbol on the frame that begins `time` milliseconds into the clip. Its `cost` is how far its
 # log-probability lies below the frame's best. Frames are in order, and each has its best arc first.
@@ -23,7 +23,7 @@ MAX_ARCS, MAX_NATS = 8, 8.0  # Of one frame.
 
 
 def compute_lattices(
-    model: CtcModel, clips: Sequence[Clip], batch_size: int
+    model: CtcModel, clips: Sequence[Clip], batch_size: int, precision: Precision | None = None
 ) -> Iterator[Lattice | AudioError]:
     """Yield each clip's lattice or its error, in order. The audio is cut as it is for a transcript."""
 
@@ -31,7 +31,7 @@ def compute_lattices(
         rows = zip(model.log_probs(encoded.frames), encoded.lengths.tolist(), strict=True)
         return [prune(log_probs[:length], model.frame_seconds) for log_probs, length in rows]
 
-    for parts in map_speech(model, clips, to_lattices, batch_size):
+    for parts in map_speech(model, clips, to_lattices, batch_size, precision):
         yield parts if isinstance(parts, AudioError) else join(parts)
 
 

@@ -17,7 +17,7 @@ from newaconf.inference import (
     names_a_folder,
     paths_in_folder,
 )
-from newaconf.model import CtcModel
+from newaconf.model import CtcModel, PrecisionSetting
 from newaconf.spotting.cache import LatticeCache
 from newaconf.spotting.outputs import DELIMITERS, hits_to_eaf, hits_to_table
 from newaconf.spotting.spotter import Hit, Spotter
@@ -59,6 +59,7 @@ def search(
     language: str | None = None,
     batch_size: int = 32,
     device: str | None = None,
+    precision: PrecisionSetting = "auto",
     overwrite: bool = False,
 ) -> Findings:
     """Find where `words` are spoken in audio files, folders and manifests.
@@ -82,7 +83,8 @@ def search(
     for path in paths:
         check_writable(path, overwrite=overwrite)
 
-    ctc = as_recognizer(model, language=language, device=device).model.as_a(CtcModel, "Searching for words")
+    recognizer = as_recognizer(model, language=language, device=device, precision=precision)
+    ctc = recognizer.model.as_a(CtcModel, "Searching for words")
     ctc.require_trained()
     require("ctc" in ctc.heads, "Searching for words needs a CTC head. Train with `--head hybrid`.")
     spotter = Spotter(ctc, listed, threshold)
@@ -90,7 +92,7 @@ def search(
     _report_unspelled(spotter.unspelled, len(listed))
 
     clips = [_clips_of(recording, channel) for recording in recordings]
-    found = list(_spot(spotter, LatticeCache(ctc, batch_size), clips, findings))
+    found = list(_spot(spotter, LatticeCache(ctc, batch_size, recognizer.precision), clips, findings))
     rank = {word: number for number, word in enumerate(listed)}
     findings.hits = [hit for hits in found for hit in hits or ()]
     findings.hits.sort(key=lambda hit: (rank[hit.word], -hit.score, hit.recording, hit.start))

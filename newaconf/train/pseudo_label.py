@@ -22,7 +22,7 @@ from newaconf.data import (
 )
 from newaconf.decode import RESULT_FIELDS, Transcript
 from newaconf.inference import Recognizer, as_recognizer
-from newaconf.model import MAX_CLIP_SECONDS, CtcModel, Head
+from newaconf.model import MAX_CLIP_SECONDS, CtcModel, Head, PrecisionSetting
 from newaconf.text import normalise
 from newaconf.utils import settings
 from newaconf.utils.files import StrPath, StrPaths, as_paths, check_writable, to_json_lines, write_outputs
@@ -69,6 +69,7 @@ def write_pseudo_labels(
     language: str | None = None,
     batch_size: int = 32,
     device: str | None = None,
+    precision: PrecisionSetting = "auto",
     overwrite: bool = False,
 ) -> PseudoLabelReport:
     """Transcribe audio files, folders or manifests, and write the confident clips to the manifest `output`.
@@ -83,7 +84,7 @@ def write_pseudo_labels(
     check_writable(dropped_file, overwrite=overwrite)
     utterances = gather_utterances(inputs, output.parent)
     held_out = [each.clip for path in as_paths(exclude) for each in read_manifest(path, require_text=False)]
-    recognizer = as_recognizer(model, language=language, device=device)
+    recognizer = as_recognizer(model, language=language, device=device, precision=precision)
     recognizer.model.as_a(CtcModel, "Filtering by confidence")
 
     # The filters that need no model come first, so that only the clips which pass them are transcribed.

@@ -246,7 +246,8 @@ class WhisperTask(Task):
         return np.array(self.model.labels(text) if text else [], np.int32)
 
     def transcribe(self, inputs: list[Tensor], *, cached: bool = False) -> dict[str, list[str]]:
-        transcripts = Recognizer(self.model, self.model.device).transcribe(inputs, self.model.sample_rate)
+        recognizer = Recognizer(self.model, self.model.device, "reference")
+        transcripts = recognizer.transcribe(inputs, self.model.sample_rate)
         return {"whisper": [transcript.text for transcript in transcripts]}
 
     def why_untrainable(self, samples: int, targets: Targets) -> str | None:

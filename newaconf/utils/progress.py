@@ -51,10 +51,15 @@ def track(items: Iterable[Item], description: str, total: int | None = None) -> 
             advance(1)
 
 
-def read_ahead(work: Callable[[Item], Result], items: Iterable[Item], threads: int) -> Iterator[Result]:
+def read_ahead(
+    work: Callable[[Item], Result],
+    items: Iterable[Item],
+    threads: int,
+    initializer: Callable[[], None] | None = None,
+) -> Iterator[Result]:
     """`map(work, items)` in threads, which stay at most two results each ahead of the caller."""
     pending: deque[Future[Result]] = deque()
-    with ThreadPoolExecutor(threads) as pool:
+    with ThreadPoolExecutor(threads, initializer=initializer) as pool:
         for item in items:
             pending.append(pool.submit(work, item))
             if len(pending) > 2 * threads:

@@ -34,7 +34,7 @@ def bench(cli, tmp_path, monkeypatch):
         write_jsonl(tmp_path / source / "test.jsonl", rows)
     loads = []
 
-    def load(name, language, device):
+    def load(name, language, device, precision="reference"):
         loads.append(f"{name} in {language}" if language else name)
         if name == "huge":
             raise RuntimeError("CUDA out of memory.\nDetails")

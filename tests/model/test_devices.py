@@ -21,11 +21,15 @@ from tests.w2v_berts import tiny_w2v_bert
 CLIPS = [bursts(RATE), bursts(RATE // 2, seed=1)]
 
 
+@pytest.fixture(autouse=True)
+def _without_int8(monkeypatch):
+    monkeypatch.setattr("newaconf.model.w2v_bert.HAS_INT8", False)
+
+
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     start = load_model(tiny_w2v_bert(tmp_path_factory.mktemp("released")))
     w2v_bert = start.adapted(Tokenizer.from_pieces(PIECES), start.text, ["ctc"], None).eval()
-    w2v_bert.encoder.exact = True  # As on a GPU.
     return {
         "relative": tiny_model(PIECES, transducer=TransducerConfig(8, 1, 8, max_symbols=2)),
         "rotary": tiny_model(PIECES, positions="rotary"),

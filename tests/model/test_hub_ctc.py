@@ -39,7 +39,7 @@ SHAPES = {
     "wav2vec2-bert with an adapter": {"kind": "wav2vec2-bert", "add_adapter": True},
 }
 CLIPS = [bursts(samples, seed) for seed, samples in enumerate((24_000, 9_001, 17_777))]
-load = partial(newaconf.load, device="cpu")
+load = partial(newaconf.load, device="cpu", precision="fp32")
 
 
 @pytest.fixture(scope="module")
@@ -411,6 +411,17 @@ def test_code_and_kernels_that_a_folder_names_are_not_used(folder, made):
     assert texts(recognizer) == texts(load(made("wav2vec2")))
     assert recognizer.model.network.config._attn_implementation == "sdpa"
     assert not (folder / "ran").exists()
+
+
+@pytest.mark.parametrize("is_native", [False, True])
+def test_auto_takes_bf16_only_on_a_cpu_that_has_it(made, monkeypatch, is_native):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: is_native)
+    asr = load(made("wav2vec2"), precision="auto")
+    assert asr.precision == ("bf16" if is_native else "fp32")
+    exact, rounded = (
+        each.log_probs(CLIPS[0], RATE) for each in (asr, load(made("wav2vec2"), precision="bf16"))
+    )
+    assert 0 < (rounded - exact).abs().max() < 0.02 * exact.abs().max()
 
 
 @pytest.mark.slow

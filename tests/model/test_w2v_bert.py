@@ -7,7 +7,7 @@ from huggingface_hub import constants
 from torch.nn import functional
 
 import newaconf
-from newaconf.model import load_model, pad, write_weights
+from newaconf.model import load_model, pad, use_precision, write_weights
 from newaconf.port import locate
 from newaconf.text import Tokenizer
 from newaconf.utils.errors import UserError
@@ -28,9 +28,9 @@ def model(released):
 
 
 @torch.no_grad()
-def hidden_states(model, clips, *, exact=True):
-    model.encoder.exact = exact
-    return list(model.encoder(*pad([torch.from_numpy(clip) for clip in clips], model.device)))
+def hidden_states(model, clips, precision="fp32"):
+    with use_precision(precision):
+        return list(model.encoder(*pad([torch.from_numpy(clip) for clip in clips], model.device)))
 
 
 @torch.no_grad()
@@ -59,11 +59,10 @@ def test_hidden_states_are_those_of_transformers(model, released, device):
     assert_matches_transformers(model.to(device), released, clips, 1e-4 if device == "cpu" else 1e-3)
 
 
-@pytest.mark.parametrize("exact", [True, False])
-def test_a_clip_does_not_depend_on_its_batch(model, exact):
-    model.encoder.exact = exact
+@pytest.mark.parametrize("is_exact", [True, False])
+def test_a_clip_does_not_depend_on_its_batch(model, is_exact):
     clips = [torch.from_numpy(bursts(length, length)) for length in (1, 500, 560, 900, 7000, 7333, 9 * RATE)]
-    with torch.no_grad():
+    with torch.no_grad(), use_precision("fp32" if is_exact else model.reference_precision):
         together = model.encode(*pad(clips, model.device))
         assert together.frames.isfinite().all()
         for clip, frames, length in zip(clips, *together[:2], strict=True):
@@ -73,9 +72,9 @@ def test_a_clip_does_not_depend_on_its_batch(model, exact):
 
 
 def test_the_fast_path_is_near_the_exact_one(model):
-    if not model.encoder.is_fast:
+    if model.reference_precision != "int8":
         pytest.skip("the 8-bit kernels are for x86")
-    exact, fast = (hidden_states(model, [bursts(6 * RATE)], exact=each)[-1] for each in (True, False))
+    exact, fast = (hidden_states(model, [bursts(6 * RATE)], each)[-1] for each in ("fp32", "int8"))
     assert 0.99 < functional.cosine_similarity(exact, fast, dim=-1).min() < 1
 
 

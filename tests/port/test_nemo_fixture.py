@@ -48,7 +48,7 @@ def test_features_encoder_and_log_probs_in_one_padded_batch(folder, expected, cl
 @pytest.mark.parametrize("batch_size", [1, 3])
 @pytest.mark.parametrize("head", ["ctc", "rnnt"])
 def test_greedy_transcripts(folder, expected, clips, head, batch_size, device):
-    transcripts = newaconf.load(folder, device=device).transcribe(
+    transcripts = newaconf.load(folder, device=device, precision="fp32").transcribe(
         clips, RATE, head=head, batch_size=batch_size
     )
     assert [each.text for each in transcripts] == [expected[f"{clip}.{head}"] for clip in CLIPS]

@@ -34,7 +34,7 @@ def test_a_small_random_parakeet_equals_transformers(tmp_path):
 def test_the_released_parakeet_gives_transformers_transcripts(shared):
     folder = shared / "data/librispeech"
     rows = read_jsonl(folder / "parakeet-expected.jsonl")
-    transcripts = newaconf.load("nvidia/parakeet-ctc-0.6b").transcribe(
+    transcripts = newaconf.load("nvidia/parakeet-ctc-0.6b", precision="fp32").transcribe(
         [folder / row["audio_filepath"] for row in rows]
     )
     found = [transcript.text for transcript in transcripts]

@@ -44,6 +44,8 @@ def test_transcripts_of_one_clip_at_a_time(shared, slr43_test_audio, sample, nam
 
 
 def assert_nemos_transcripts(source, clips, chosen, batch_size, device):
-    transcripts = newaconf.load(source, device=device).transcribe(clips[chosen], RATE, batch_size=batch_size)
+    transcripts = newaconf.load(source, device=device, precision="fp32").transcribe(
+        clips[chosen], RATE, batch_size=batch_size
+    )
     rows = read_jsonl(source.parent / "expected.jsonl")[chosen]
     assert [each.text for each in transcripts] == [row["ctc"] for row in rows]

@@ -108,12 +108,12 @@ def test_a_run_that_merges_is_the_same_run_and_resumes_with_other_memory(train, 
 
 
 @pytest.mark.parametrize("kind", ["reflect", "zeros", "rotary", "w2v-bert", "cached"])
-def test_rounding_a_batchs_length_up_changes_neither_loss_nor_gradient(kind, tmp_path):
+def test_rounding_a_batchs_length_up_changes_neither_loss_nor_gradient(kind, tmp_path, monkeypatch):
     inputs = [torch.from_numpy(noise(size, size)) for size in (16_400, 9000)]
     if kind in ("w2v-bert", "cached"):
         released = load_model(tiny_w2v_bert(tmp_path))
         model = released.adapted(tiny_model().tokenizer, released.text, ["ctc"], None)
-        model.encoder.exact = True
+        monkeypatch.setattr("newaconf.model.w2v_bert.HAS_INT8", False)  # As on a GPU.
     else:
         model = (
             tiny_model(positions="rotary") if kind == "rotary" else tiny_model(edges=kind, transducer=HYBRID)

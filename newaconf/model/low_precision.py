@@ -1,0 +1,211 @@
+"""Layers that multiply in 8 or 16 bits while a model transcribes, and are torch's own layers otherwise.
+
+The weights stay float32, and so does everything between the products. A rounded copy of the weights is made
+on first use, and passes on no gradient.
+
+The 8-bit products call oneDNN operators that torch does not document. Its public 8-bit layers, in
+`torch.ao`, are deprecated for removal, and have only one scale for all frames.
+"""
+
+import platform
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, Literal, NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+Precision = Literal["fp32", "int8", "bf16"]
+Derived = TypeVar("Derived")
+
+HAS_INT8 = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
+HAS_FAST_INT8 = HAS_INT8 and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+
+_MAX_WEIGHT = 63  # Without VNNI, two products are summed in 16 bits, which 8-bit weights would overflow.
+_MAX_INPUT, _INPUT_ZERO_POINT = 127, 128
+_MAX_UNSIGNED_INPUT = 255
+_MIN_PEAK = 1e-20
+_FLOAT_OUTPUT = 1.0, 0, torch.float32, "none", (), ""  # oneDNN's output has no scale and no activation.
+
+_precision: ContextVar[Precision | None] = ContextVar("precision", default=None)
+
+
+@contextmanager
+def use_precision(precision: Precision) -> Iterator[None]:
+    """Within this context and this thread, the layers of this module multiply in `precision`."""
+    token = _precision.set(precision)
+    try:
+        yield
+    finally:
+        _precision.reset(token)
+
+
+def current_precision(default: Precision = "fp32") -> Precision:
+    """What `use_precision` has set, or else `default`. Compiled and exported code is always plain."""
+    return "fp32" if torch.compiler.is_compiling() else _precision.get() or default
+
+
+class Linear(nn.Linear):
+    """A linear layer that multiplies in the current precision.
+
+    In 8 bits, each frame and each output has a scale of its own, so a loud frame blurs no other.
+    """
+
+    def forward(self, x: Tensor) -> Tensor:
+        precision = current_precision()
+        return super().forward(x) if precision == "fp32" else _LINEARS[precision](x, [self])
+
+
+def replace_linears(layers: Iterable[nn.Module]) -> None:
+    """Make each of torch's linear layers within another library's `layers` a `Linear`."""
+    for module in nn.ModuleList(layers).modules():
+        if type(module) is nn.Linear:
+            module.__class__ = Linear
+
+
+def project(x: Tensor, *layers: Linear) -> Sequence[Tensor]:
+    """The output of each of several layers of one size. Below fp32, x is rounded and multiplied only once."""
+    precision = current_precision()
+    if precision == "fp32":
+        return [layer(x) for layer in layers]
+    return _LINEARS[precision](x, layers).chunk(len(layers), -1)
+
+
+def _bf16_linear(x: Tensor, layers: Sequence[Linear]) -> Tensor:
+    weight, bias = derived(layers, "bf16", lambda: _round_to_bf16(*_joined(layers)))
+    return functional.linear(x.detach().bfloat16(), weight, bias).float()
+
+
+def _int8_linear(x: Tensor, layers: Sequence[Linear]) -> Tensor:
+    weight, bias = derived(layers, "int8", lambda: _pack_linear(*_joined(layers)))
+    rows = x.detach().reshape(-1, x.shape[-1]).float()
+    peaks = torch.maximum(rows.amax(1, keepdim=True), rows.amin(1, keepdim=True).neg_()).clamp_(min=_MIN_PEAK)
+    unsigned = _to_bytes(rows, peaks.reciprocal(), _MAX_INPUT, _INPUT_ZERO_POINT)
+    y = torch.ops.onednn.qlinear_pointwise.default(
+        unsigned, 1.0, _INPUT_ZERO_POINT, *weight, None, *_FLOAT_OUTPUT
+    )
+    y = y.mul_(peaks) if bias is None else torch.addcmul(bias, y, peaks, out=y)
+    return y.view(*x.shape[:-1], y.shape[1])
+
+
+_LINEARS = {"bf16": _bf16_linear, "int8": _int8_linear}
+
+
+def low_precision_conv2d(x: Tensor, conv: nn.Conv2d) -> Tensor:
+    """What `conv` gives for x [batch, channels, frames, mels], in the current precision, which is not fp32.
+
+    x must not be negative, as after a ReLU. In 8 bits it has one scale, so it should be a single clip.
+    """
+    geometry: tuple[Any, ...] = conv.stride, conv.padding, conv.dilation, conv.groups
+    if current_precision() == "bf16":
+        weight, bias = derived([conv], "bf16", lambda: _round_to_bf16(conv.weight, conv.bias))
+        return functional.conv2d(x.detach().bfloat16(), weight, bias, *geometry).float()
+
+    def pack() -> _Int8Weight:
+        weight, scales, zero_points = _quantise(conv.weight)
+        packed = torch.ops.onednn.qconv_prepack(weight, scales, 1.0, 0, *geometry, None)
+        return _Int8Weight(packed, scales, zero_points)
+
+    peak = x.detach().amax().clamp(min=_MIN_PEAK)
+    unsigned = _to_bytes(x.detach().movedim(1, -1), peak.reciprocal(), _MAX_UNSIGNED_INPUT, 0).movedim(-1, 1)
+    scale = float(peak) / _MAX_UNSIGNED_INPUT
+    return torch.ops.onednn.qconv_pointwise.default(
+        unsigned, scale, 0, *derived([conv], "int8", pack), conv.bias, *geometry, *_FLOAT_OUTPUT
+    )
+
+
+def _to_bytes(x: Tensor, scales: Tensor, largest: int, zero_point: int) -> Tensor:
+    """Round `x * scales * largest + zero_point` to uint8.
+
+    From 2 ** 23 on, a float32 is a whole number that lies in its lowest bits. This takes a third as long as
+    `round` and `to(torch.uint8)`.
+    """
+    offsets = x.new_full(x.shape[-1:], 2**23 + zero_point)  # A scalar would keep torch from vectorising.
+    return torch.addcmul(offsets, x, scales, value=largest).view(torch.int32).to(torch.uint8)
+
+
+# Rounded copies of the weights
+
+
+class _Int8Weight(NamedTuple):
+    values: Tensor  # [outputs, ...]
+    scales: Tensor  # [outputs]
+    zero_points: Tensor  # [outputs]
+
+
+def _joined(layers: Sequence[Linear]) -> tuple[Tensor, Tensor | None]:
+    """The weight and the bias of one layer that has the outputs of all."""
+    weight = torch.cat([layer.weight for layer in layers])
+    return weight, None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
+
+
+def _round_to_bf16(weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    return weight.bfloat16(), None if bias is None else bias.bfloat16()
+
+
+def _pack_linear(weight: Tensor, bias: Tensor | None) -> tuple[_Int8Weight, Tensor | None]:
+    values, scales, zero_points = _quantise(weight)
+    return _Int8Weight(torch.ops.onednn.qlinear_prepack(values, None), scales / _MAX_INPUT, zero_points), bias
+
+
+def _quantise(weight: Tensor) -> _Int8Weight:
+    rows = weight.flatten(1)
+    scales = rows.abs().amax(1).clamp_(min=_MIN_PEAK) / _MAX_WEIGHT
+    values = (rows / scales[:, None]).round_().to(torch.int8).view(weight.shape)
+    return _Int8Weight(values, scales, torch.zeros(len(scales), dtype=torch.long))
+
+
+class _Stamp:
+    """Tells whether a parameter has changed since the stamp was made."""
+
+    _SAMPLES = 16
+
+    def __init__(self, parameter: Tensor) -> None:
+        self._version = self._version_of(parameter)
+        # Fused optimizers and writes to `.data` do not raise the version, so a few values are watched too.
+        self._watched = parameter.detach().reshape(-1)[:: parameter.numel() // self._SAMPLES + 1]
+        self._values = self._watched.clone()
+
+    def matches(self, parameter: Tensor) -> bool:
+        return self._version_of(parameter) == self._version and torch.equal(self._watched, self._values)
+
+    @staticmethod
+    def _version_of(parameter: Tensor) -> tuple[int, int]:
+        return parameter.data_ptr(), 0 if parameter.is_inference() else parameter._version
+
+
+class _Entry(NamedTuple):
+    kind: str
+    stamps: list[_Stamp]
+    value: Any
+
+
+# These are kept outside the layers, since oneDNN's tensors can be neither copied nor pickled.
+_entries: WeakKeyDictionary[nn.Module, _Entry] = WeakKeyDictionary()
+_making = threading.Lock()
+
+
+def derived(layers: Sequence[nn.Linear | nn.Conv2d], kind: str, make: Callable[[], Derived]) -> Derived:
+    """What `make` computes from the layers' parameters. It is kept until they or its `kind` change."""
+    parameters = [each for layer in layers for each in (layer.weight, layer.bias) if each is not None]
+    if not parameters[0].is_cpu:  # A GPU would take longer to check the stamps.
+        with torch.no_grad():
+            return make()
+
+    def current_entry() -> _Entry | None:
+        entry = _entries.get(layers[0])
+        is_same_kind = entry and entry.kind == kind and len(entry.stamps) == len(parameters)
+        return (
+            entry if entry and is_same_kind and all(map(_Stamp.matches, entry.stamps, parameters)) else None
+        )
+
+    if (entry := current_entry()) is None:
+        with _making, torch.no_grad():  # Threads that begin together make it only once.
+            entry = _entries[layers[0]] = current_entry() or _Entry(
+                kind, list(map(_Stamp, parameters)), make()
+            )
+    return entry.value

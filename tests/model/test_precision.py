@@ -1,0 +1,175 @@
+"""Products in 8 and 16 bits against torch's own in float32, and the choice between them."""
+
+import copy
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import soundfile
+import torch
+from torch import nn
+
+import newaconf
+from newaconf.inference import Recognizer
+from newaconf.model import encode_in, pad, save_model, use_precision
+from newaconf.model.cpu_kernels import SubsamplingConv2d
+from newaconf.model.low_precision import HAS_FAST_INT8, Linear, project
+from newaconf.utils.errors import UserError
+from tests.helpers import RATE, bursts, tiny_model
+
+pytestmark = pytest.mark.skipif(not HAS_FAST_INT8, reason="the 8-bit kernels are for x86")
+
+LOWER = ["int8", "bf16"]
+CLIPS = [bursts(samples, samples) for samples in (1, 159, 700, 9000, 9161, 30_000)]
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def three_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    yield
+    torch.set_num_threads(before)
+
+
+def run_in(precision, function, *arguments):
+    with use_precision(precision):
+        return function(*arguments)
+
+
+def assert_near(found, expected, share):
+    assert 0 < (found - expected).norm() < share * expected.norm()
+
+
+@pytest.mark.parametrize("precision", LOWER)
+@torch.no_grad()
+def test_products_neither_overflow_nor_let_a_loud_frame_blur_a_quiet_one(precision):
+    linear = Linear(256, 8, bias=False)
+    linear.weight[0] = 1
+    x = torch.stack([torch.full((256,), 1e4), -torch.ones(256), 1e-3 * torch.randn(256), torch.zeros(256)])
+    error = (run_in(precision, linear, x) - linear(x)).norm(dim=1)
+    assert error.any()
+    assert (error <= 0.03 * linear(x).norm(dim=1)).all()
+
+
+def test_int8_is_the_arithmetic_of_integers_for_one_layer_or_several():
+    layers, x = [Linear(64, 8), Linear(64, 8)], torch.randn(2, 5, 64)
+
+    def rounded(rows, largest):
+        scales = rows.abs().amax(-1, keepdim=True) / largest
+        return (rows / scales).round() * scales
+
+    for layer, together in zip(layers, run_in("int8", project, x, *layers), strict=True):
+        expected = rounded(x, 127) @ rounded(layer.weight, 63).T + layer.bias
+        torch.testing.assert_close(together, expected)
+        assert torch.equal(run_in("int8", layer, x), together)
+
+
+@pytest.mark.parametrize("precision", LOWER)
+@pytest.mark.parametrize("frames", [1, 8])
+def test_the_subsampling_convolution(precision, frames):
+    conv, x = SubsamplingConv2d(16, 8), torch.randn(1, 16, frames, 5).relu()
+    assert_near(run_in(precision, conv, x), nn.Conv2d.forward(conv, x), 0.02)
+
+
+@pytest.mark.parametrize("precision", LOWER)
+def test_rounded_weights_follow_the_real_ones(precision):
+    linear, x = Linear(64, 8), torch.randn(3, 64)
+
+    def learn():
+        linear(x).sum().backward()
+        torch.optim.AdamW(linear.parameters(), lr=0.1, fused=True).step()
+
+    for change in (
+        lambda: None,
+        learn,
+        lambda: linear.load_state_dict(Linear(64, 8).state_dict()),
+        lambda: linear.weight.data.mul_(2),
+        lambda: linear.bias.detach()[1].add_(3),
+        lambda: setattr(linear, "weight", nn.Parameter(-linear.weight.detach())),
+    ):
+        change()
+        assert_near(run_in(precision, linear, x), linear(x), 0.02)
+    for copied in (copy.deepcopy(linear), pickle.loads(pickle.dumps(linear))):
+        assert torch.equal(run_in(precision, copied, x), run_in(precision, linear, x))
+
+
+@pytest.mark.parametrize(
+    ("precision", "shape"),
+    [
+        ("int8", {}),
+        ("int8", {"positions": "rotary", "edges": "reflect"}),
+        ("int8", {"width": 36, "depthwise_subsampling": True, "subsampling_factor": 8}),
+        ("bf16", {}),
+    ],
+)
+@torch.no_grad()
+def test_a_clip_is_near_fp32_and_has_the_same_bits_in_any_batch(precision, shape, monkeypatch):
+    monkeypatch.setattr("newaconf.model.conformer._KEPT_POSITIONS", 20)  # The last clip is longer.
+    model, clips = tiny_model(**shape), list(map(torch.from_numpy, CLIPS))
+    together, exact = encode_in(precision, model, clips), model(*pad(clips, model.device))
+    assert together.frames.isfinite().all()
+    assert torch.equal(together.lengths, exact.lengths)
+    for row, length in enumerate(exact.lengths.tolist()):
+        found = together.frames[row, :length]
+        assert torch.equal(found, encode_in(precision, model, [clips[row]]).frames[0, :length])
+        if length:
+            assert_near(found, exact.frames[row, :length], 0.03)
+
+
+def test_cores_share_the_batches_and_leave_the_thread_count_alone(three_threads):
+    asr, counts = Recognizer(tiny_model(), "cpu", "int8"), set()
+
+    def frames(encoded):
+        counts.add((torch.get_num_threads(), torch.is_grad_enabled()))
+        return [row[:length] for row, length in zip(encoded.frames, encoded.lengths, strict=True)]
+
+    together = asr.map_encoded(CLIPS, frames, RATE)
+    assert all(map(torch.equal, together, (asr.map_encoded([clip], frames, RATE)[0] for clip in CLIPS)))
+    assert counts == {(1, False)}
+    with ThreadPoolExecutor(1) as new_thread:
+        assert torch.get_num_threads() == new_thread.submit(torch.get_num_threads).result() == 3
+
+
+def test_a_clip_that_overflows_is_not_rounded_to_something_finite_and_spoils_no_other():
+    clip = torch.from_numpy(CLIPS[-1])
+    good, bad = encode_in("int8", tiny_model(), [clip, 1e25 * clip]).frames
+    assert (good.isfinite().all(), bad.isfinite().any()) == (True, False)
+
+
+def test_auto_is_int8_only_for_a_wide_model_and_only_for_transcribing(monkeypatch):
+    wide = tiny_model(width=192, layers=1)
+    auto, fp32, int8 = (Recognizer(wide, "cpu", each) for each in ("auto", "fp32", "int8"))
+    assert (auto.precision, Recognizer(wide, "cpu", "reference").precision) == ("int8", "fp32")
+    assert Recognizer(tiny_model(), "cpu").precision == "fp32"
+    assert auto.transcribe(CLIPS[-1], RATE) == int8.transcribe(CLIPS[-1], RATE)
+    assert torch.equal(auto.log_probs(CLIPS[-1], RATE), fp32.log_probs(CLIPS[-1], RATE))
+    assert_near(int8.log_probs(CLIPS[-1], RATE), fp32.log_probs(CLIPS[-1], RATE), 0.01)
+
+    monkeypatch.setattr("newaconf.model.conformer_model.HAS_FAST_INT8", False)
+    monkeypatch.setattr("newaconf.model.precision.HAS_INT8", False)
+    assert auto.precision == "fp32"
+    for setting, message in (("int8", "x86"), ("fp16", "one of auto")):
+        with pytest.raises(UserError, match=message):
+            Recognizer(wide, "cpu", setting)
+
+
+def test_a_model_still_learns_after_transcribing():
+    model = tiny_model()
+    Recognizer(model, "cpu", "int8").transcribe(CLIPS[-1], RATE)
+    model.log_probs(model(*pad([torch.from_numpy(CLIPS[-1])], model.device)).frames).sum().backward()
+    assert all(parameter.grad is not None for parameter in model.parameters())
+
+
+def test_a_draft_in_any_precision_is_kept_unless_another_is_named(cli, tmp_path):
+    save_model(tiny_model(width=192, layers=1), model := tmp_path / "model")
+    soundfile.write(audio := tmp_path / "a.wav", CLIPS[-1], RATE)
+    for made, same, other in (("fp32", "reference", "int8"), ("auto", "int8", "fp32")):
+        newaconf.transcribe(model, audio, output := tmp_path / f"{made}.txt", device="cpu", precision=made)
+        command = "transcribe", model, audio, "-o", output, "--device", "cpu", "--precision"
+        assert all("Nothing is new" in cli(*command, each).err for each in ("auto", same))
+        assert "other options" in cli(*command, other).err
