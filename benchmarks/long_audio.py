@@ -127,7 +127,7 @@ def frames_of(clip: Clip) -> slice:
 
 def cost(asr: Recognizer, utterances: list[Utterance]) -> None:
     clips = [each.clip for each in utterances]
-    full_size = Recognizer(ConformerModel(ConformerConfig(), asr.model.tokenizer), "cpu")
+    full_size = Recognizer(ConformerModel(ConformerConfig(), asr.model.tokenizer), "cpu", "fp32")
     print("| Model | Clips | CPU seconds with no VAD | With it |")
     for name, model, some in (("small", asr, clips), ("full-size", full_size, clips[:16])):
         seconds = [[], []]

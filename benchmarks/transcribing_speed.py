@@ -69,7 +69,9 @@ def main() -> None:
         clips = read_manifest(folder / "train.jsonl")
         (folder / "tokenizer.model").write_bytes(open_model(CHECKPOINT).tokenizer.serialised)
         script = Path(__file__).with_name("transcribing_speed_peer.py")
-        subprocess.run([options.peers, script, CHECKPOINT, folder, options.size, device, str(runs)], check=True)
+        subprocess.run(
+            [options.peers, script, CHECKPOINT, folder, options.size, device, str(runs)], check=True
+        )
         peer = json.loads((folder / "peer.json").read_text())
         save_model(open_model(folder / "full.nemo"), folder / "model")
         # Each side runs as it ships. Our command sets this, and torch reads it only as it starts.

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from newaconf.decode.base import Decoder, Token, Transcript, final_dandas, to_transcript
+from newaconf.decode.rnnt_predictor import StepPredictor
 from newaconf.model import AcousticModel, CtcModel, Encoded, Seq2SeqModel, Transducer, padding_mask
 
 # The frames that an RNN-T's joint tries at once. Most are blank, so one look usually finds the next piece.
@@ -55,12 +56,12 @@ def rnnt_greedy(transducer: Transducer, frames: Tensor, lengths: Tensor) -> list
     It loops over labels (Bataev et al., 2024). The predictor changes only when a piece is emitted, so each
     turn first moves every clip past its blanks, and then runs the predictor once for all of them.
     """
-    encoder_out = transducer.from_encoder(frames)
-    first_input, time = _first_input(transducer, encoder_out)
-    predictor_out, state = transducer.predict(first_input)
+    encoder_out, predictor = transducer.from_encoder(frames), StepPredictor(transducer)
+    states, time = _start(transducer, predictor, encoder_out)
     on_this_frame = torch.zeros_like(time)
     steps = []
     while True:
+        predictor_out = predictor.output(states)[:, None]
         pieces, reached, probabilities = _next_pieces(transducer, encoder_out, lengths, predictor_out, time)
         steps.append((pieces, reached, probabilities))
         if (pieces == transducer.blank).all():
@@ -68,23 +69,24 @@ def rnnt_greedy(transducer: Transducer, frames: Tensor, lengths: Tensor) -> list
         on_this_frame = torch.where(reached == time, on_this_frame, 0) + 1
         full = on_this_frame == transducer.config.max_symbols
         time, on_this_frame = reached + full, on_this_frame.masked_fill(full, 0)
-        predictor_out, state = transducer.predict(transducer.embedding(pieces[:, None]), state)
+        states = predictor.advance(states, pieces)
     pieces, reached, probabilities = (torch.stack(field, dim=1) for field in zip(*steps, strict=True))
     return _tokens_where(pieces != transducer.blank, pieces, reached, probabilities)
 
 
-def _first_input(transducer: Transducer, encoder_out: Tensor) -> tuple[Tensor, Tensor]:
-    """What each clip's predictor is fed first, [batch, 1, predictor width], and on which frame, [batch].
+def _start(transducer: Transducer, predictor: StepPredictor, encoder_out: Tensor) -> tuple[Tensor, Tensor]:
+    """Each clip's first predictor state, [batch, state width], and its first frame, [batch].
 
-    That is zeros on frame 0. A "blank_row" model that emits nothing there starts again on frame 1, from
-    the blank's embedding.
+    The predictor is fed zeros on frame 0. A "blank_row" model that emits nothing there starts again on
+    frame 1, from the blank's embedding.
     """
-    zeros = encoder_out.new_zeros(len(encoder_out), 1, transducer.config.predictor_width)
-    late = torch.zeros(len(encoder_out), 1, dtype=torch.bool, device=encoder_out.device)
-    if transducer.config.start == "blank_row":
-        logits = transducer.join(encoder_out[:, :1], transducer.predict(zeros)[0])
-        late = logits.argmax(-1) == transducer.blank
-    return torch.where(late[..., None], transducer.embedding.weight[-1], zeros), late[:, 0].long()
+    states = predictor.start.expand(len(encoder_out), -1)
+    blanks = torch.full((len(states),), transducer.blank, device=states.device)
+    if transducer.config.start == "zeros":
+        return states, torch.zeros_like(blanks)
+    is_late = transducer.join(encoder_out[:, 0], predictor.output(states)).argmax(-1) == blanks
+    restarted = predictor.advance(torch.zeros_like(states), blanks)
+    return torch.where(is_late[:, None], restarted, states), is_late.long()
 
 
 def _next_pieces(

@@ -1,4 +1,4 @@
-"""An RNN-T's predictor, one piece at a time, in the form that a beam search needs."""
+"""An RNN-T's predictor, one piece at a time, in the form that decoding needs."""
 
 import torch
 from torch import Tensor
