@@ -145,8 +145,9 @@ def scale(folder: Path) -> None:
     for hours in (0.3, 3):
         write_joined(folder / "joined.flac", read_manifest(SHARED / "data/slr43/train.jsonl"), hours=hours)
         command = [sys.executable, "-m", "newaconf", "transcribe", "model", "joined.flac", "--device", "cpu"]
+        command += ["--precision", "fp32"]
         start = time.perf_counter()
-        _, status, usage = os.wait4(subprocess.Popen([*command, "--precision", "fp32", "-o", f"{hours}.eaf"], cwd=folder).pid, 0)
+        _, status, usage = os.wait4(subprocess.Popen([*command, "-o", f"{hours}.eaf"], cwd=folder).pid, 0)
         assert status == 0
         print(f"| {hours} | {time.perf_counter() - start:.0f} | {usage.ru_maxrss / 1e6:.2f} |", flush=True)
 
