@@ -40,6 +40,8 @@ ON_THE_FLOORS = (
     "tests/data/test_corpora_spreadsheets.py",
     "tests/decode/test_viterbi.py",
     "tests/inference/test_transcribe.py",
+    "tests/lm/test_arpa.py",
+    "tests/lm/test_cache.py",
     "tests/model/test_cpu_kernels.py",
     "tests/model/test_hub_ctc.py",
     "tests/model/test_w2v_bert.py",

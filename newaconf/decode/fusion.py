@@ -5,16 +5,18 @@
 """
 
 import math
+import re
 from collections.abc import Collection
 from functools import cache, cached_property
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from newaconf.decode.base import Hypothesis, SearchResult, SearchSettings
 from newaconf.decode.word_list import ListState, WordList, bare_words
-from newaconf.lm import END_ID, SPECIAL_UNITS, UNKNOWN_ID
-from newaconf.lm.estimate import estimate
+from newaconf.lm import END_ID, SPECIAL_UNITS, UNKNOWN_ID, Arrays, cached_arrays
+from newaconf.lm.estimate import estimate_spelling
 from newaconf.lm.query import LanguageModel, LmState, TableModel
 from newaconf.text import UNKNOWN, WORD_START, Tokenizer
 from newaconf.utils.errors import UserError, first_few
@@ -113,8 +115,10 @@ class Lexicon:
 
     def __init__(self, tokenizer: Tokenizer, lm: LanguageModel) -> None:
         self.tokenizer, self.lm = tokenizer, lm
-        self.units = {unit: log_prob for unit, log_prob in lm.unigrams.items() if unit not in SPECIAL_UNITS}
-        self.of_pieces = any(WORD_START in unit for unit in self.units)
+        self.units = lm.unigrams.copy()
+        for unit in SPECIAL_UNITS:
+            del self.units[unit]
+        self.of_pieces = WORD_START in "".join(self.units)
         self._check_fit()
 
         pieces = tokenizer.pieces
@@ -131,7 +135,8 @@ class Lexicon:
 
     @cached_property
     def spelling(self) -> "SpellingModel":
-        return SpellingModel(() if self.of_pieces else self.units, self.lm.unigrams[UNKNOWN])
+        words = () if self.of_pieces else self.units
+        return SpellingModel(words, self.lm.unigrams[UNKNOWN], self.lm.cache_key)
 
     @cached_property
     def prefixes(self) -> dict[str, float]:
@@ -157,8 +162,8 @@ class Lexicon:
             return
         if len(self.units) >= _FEWEST_UNITS_OF_A_CHARACTER_MODEL and max(map(len, self.units)) == 1:
             raise UserError(f"its units are single characters, as NeMo's encoded token ids are. {advice}")
-        alphabet = set("".join(pieces - {UNKNOWN}))
-        foreign = [unit for unit in self.units if not alphabet.issuperset(unit)]
+        alphabet = "".join({" ", *"".join(pieces - {UNKNOWN})})  # A pattern's class cannot be empty.
+        foreign = list(filter(re.compile(f"[^{re.escape(alphabet)}]").search, self.units))
         if 2 * sum(math.exp(self.units[unit]) for unit in foreign) > sum(map(math.exp, self.units.values())):
             raise UserError(f"the tokenizer cannot spell most of its words: {first_few(foreign)}. {advice}")
 
@@ -174,25 +179,34 @@ class SpellingModel:
     by an `unknown` unigram that is larger than that part.
     """
 
-    def __init__(self, words: Collection[str], unknown: float) -> None:
+    def __init__(self, words: Collection[str], unknown: float, cache_key: str | None = None) -> None:
         part = -math.log(len(words) + 1)
         self.uniform = part if unknown <= part else 0.0
-        model = TableModel(estimate(map(list, sorted(words) or [" "]), _SPELLING_ORDER, _SPELLING_PRUNE))
-        self.start, self._ids = model.start, model.ids
-        all_states = torch.arange(len(model.tables.suffixes))
-        columns = [model.tables.look_up(all_states, torch.tensor(index)) for index in self._ids.values()]
+        arrays = cached_arrays(cache_key and [cache_key, "spelling"], lambda: _spelling_automaton(words))
+        self.start = int(arrays["start"][0])
+        characters = map(chr, arrays["characters"].tolist())
+        self._ids = {character: index for index, character in enumerate(characters, len(SPECIAL_UNITS))}
         # The model as an automaton: both are [states, characters].
-        self.log_probs = torch.stack([log_probs for log_probs, _ in columns], dim=1)
-        self.next_states = torch.stack([next_states for _, next_states in columns], dim=1)
-        self._arrays = self.log_probs.numpy(), self.next_states.numpy()  # These are quicker to index.
+        self.log_probs, self.next_states = arrays["log_probs"], arrays["next_states"]
 
     def character_ids(self, text: str) -> list[int]:
         return [self._ids.get(character, UNKNOWN_ID) for character in text]
 
     def score(self, text: str, *, finished: bool) -> float:
         """The log-probability of a word, or of its beginning, relative to the part that it replaces."""
-        log_probs, next_states = self._arrays
         state, total = self.start, -self.uniform
         for character in self.character_ids(text) + [END_ID] * finished:
-            total, state = total + float(log_probs[state, character]), next_states[state, character]
+            total, state = total + float(self.log_probs[state, character]), self.next_states[state, character]
         return total
+
+
+def _spelling_automaton(words: Collection[str]) -> Arrays:
+    model = TableModel(estimate_spelling(words or [" "], _SPELLING_ORDER, _SPELLING_PRUNE))
+    all_states = torch.arange(len(model.tables.suffixes))
+    columns = [model.tables.look_up(all_states, torch.tensor(index)) for index in model.ids.values()]
+    return {
+        "start": np.array([model.start]),
+        "characters": np.array([ord(character) for character in model.vocabulary[len(SPECIAL_UNITS) :]]),
+        "log_probs": torch.stack([log_probs for log_probs, _ in columns], dim=1).numpy(),
+        "next_states": torch.stack([next_states for _, next_states in columns], dim=1).numpy(),
+    }

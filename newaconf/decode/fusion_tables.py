@@ -1,21 +1,20 @@
 """`Fusion` as tensors: an automaton that takes a whole batch of texts one symbol further."""
 
-import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from newaconf.decode.base import SearchSettings
 from newaconf.decode.fusion import Lexicon
+from newaconf.decode.prefix_tree import OFF_TREE, ROOT, PrefixTree
 from newaconf.decode.word_list import WordList
-from newaconf.lm import END_ID, UNKNOWN_ID
+from newaconf.lm import END_ID, SPECIAL_UNITS, UNKNOWN_ID, Arrays, cached_arrays
 from newaconf.lm.query import NGramTables, TableModel
 from newaconf.text import UNKNOWN
 
-# The known units form a prefix tree. At its root no unit is pending, and off it the pending unit is OOV.
-ROOT, OFF_TREE = 0, 1
 # A text is known by a polynomial hash of its characters, which wraps around at 64 bits. A space is 0.
 HASH_BASE = 0x5851F42D4C957F2D
 
@@ -148,32 +147,63 @@ def _map_tensors(value: Any, convert: Callable[[Tensor], object]) -> Any:
 
 
 def build_fusion_tables(lexicon: Lexicon, lm: TableModel) -> FusionTables:
-    arc_keys, arc_targets = _arcs(_numbered(lexicon.prefixes), lexicon.letters)
-    prefix_units = [lm.ids[each] if each in lexicon.units else UNKNOWN_ID for each in lexicon.prefixes]
-    lm_states = torch.arange(len(lm.tables.suffixes)).split(1 << 20)  # In parts, to bound the memory.
-    spelling_next, spelling_steps, begins_word = _spelling_by_symbol(lexicon)
-    scores_spelling = not lexicon.of_pieces
+    """The tables that are slow to build are cached, if the language model's own are."""
+    key = lm.cache_key and [lm.cache_key, list(lexicon.tokenizer.pieces)]
+    arrays = cached_arrays(key, lambda: {**_tree_tables(lexicon), **_spelling_tables(lexicon)})
+    tensors: dict[str, Any] = {name: torch.from_numpy(array) for name, array in arrays.items()}
     return FusionTables(
         lm=lm.tables,
-        sentence_ends=torch.cat([lm.tables.look_up(part, torch.tensor(END_ID))[0] for part in lm_states]),
+        sentence_ends=lm.sentence_ends,
         symbols=len(lexicon.letters),
         closes=torch.tensor(lexicon.closes),
         hash_factors=torch.tensor([_wrapped(HASH_BASE ** len(letters)) for letters in lexicon.letters]),
         hash_terms=torch.tensor([_hash(letters) for letters in lexicon.letters]),
-        arc_keys=arc_keys,
-        arc_targets=arc_targets,
-        node_units=torch.tensor([UNKNOWN_ID, UNKNOWN_ID, *prefix_units]),
-        node_masses=torch.tensor([0.0, -math.inf, *lexicon.prefixes.values()]),
         unknown=lm.unigrams[UNKNOWN],
         uniform=lexicon.spelling.uniform,
         spelling_start=lexicon.spelling.start,
-        spelling_next=spelling_next,
-        spelling_steps=spelling_steps * scores_spelling,
-        spelling_ends=lexicon.spelling.log_probs[:, END_ID] * scores_spelling,
-        begins_word=begins_word,
         ends_word=torch.tensor(lexicon.ends_word),
         word_list=_list_tables(WordList({}), lexicon),  # With tables of one type, numba compiles once.
+        **tensors,
     )
+
+
+def _tree_tables(lexicon: Lexicon) -> Arrays:
+    """The prefix tree of the known units, which follow `SPECIAL_UNITS` in the vocabulary."""
+    tree, ends = PrefixTree.of_words(list(lexicon.units))
+    units = np.full(len(tree.parents), UNKNOWN_ID)
+    units[ends] = np.arange(len(ends)) + len(SPECIAL_UNITS)
+    log_probs = np.fromiter(lexicon.units.values(), float, len(ends))
+    masses = np.full(len(units), -np.inf, np.float32)
+    masses[ROOT] = 0
+    if lexicon.of_pieces:  # A piece never grows into a longer one.
+        masses[ends] = log_probs
+    else:
+        masses[OFF_TREE + 1 :] = np.log(tree.totals(ends, np.exp(log_probs.clip(min=-300)))[OFF_TREE + 1 :])
+    arc_keys, arc_targets = tree.arcs(lexicon.letters)
+    return {"arc_keys": arc_keys, "arc_targets": arc_targets, "node_units": units, "node_masses": masses}
+
+
+def _spelling_tables(lexicon: Lexicon) -> Arrays:
+    """The spelling model, with a step for each symbol in place of each character."""
+    spelling = lexicon.spelling
+    shape = len(lexicon.characters), len(spelling.log_probs)  # [symbols, states], for speed, until the end
+    next_states, steps = np.empty(shape, np.int64), np.zeros(shape, np.float32)
+    begins_word = np.empty(shape, bool)
+    log_probs_of, next_states_of = spelling.log_probs.T.copy(), spelling.next_states.T.copy()
+    for symbol, characters in enumerate(lexicon.characters):
+        states = np.array([spelling.start]) if lexicon.starts_word[symbol] else np.arange(shape[1])
+        begins_word[symbol] = (states == spelling.start) & bool(characters)
+        for character in spelling.character_ids(characters):
+            steps[symbol] += log_probs_of[character][states]
+            states = next_states_of[character][states]
+        next_states[symbol] = states
+    scores_spelling = not lexicon.of_pieces
+    return {
+        "spelling_next": next_states.T.copy(),
+        "spelling_steps": steps.T.copy() * scores_spelling,
+        "spelling_ends": log_probs_of[END_ID] * scores_spelling,
+        "begins_word": begins_word.T.copy(),
+    }
 
 
 def _list_tables(word_list: WordList, lexicon: Lexicon) -> NGramTables:
@@ -183,15 +213,16 @@ def _list_tables(word_list: WordList, lexicon: Lexicon) -> NGramTables:
     endings, and at last to OFF_TREE, which has every unit. Each step takes back the look-ahead of the state
     that it leaves, as a penalty, and gives that of the one that it reaches.
     """
-    nodes, symbols = _numbered(filter(None, word_list.look_aheads)), len(lexicon.word_letters)
-    states = ["", None, *list(nodes)[1:]]
+    prefixes, symbols = list(filter(None, word_list.look_aheads)), len(lexicon.word_letters)
+    nodes = {"": ROOT} | {prefix: node for node, prefix in enumerate(prefixes, OFF_TREE + 1)}
+    states = ["", None, *prefixes]
     look_aheads = torch.tensor([word_list.look_aheads[state or ""] for state in states])
     endings = [
         [] if state is None else [nodes[each] for each in word_list.endings(state)] for state in states
     ]
     depth = max(map(len, endings)) + 1
 
-    keys, targets = _arcs(nodes, lexicon.word_letters)
+    keys, targets = map(torch.from_numpy, PrefixTree.of_prefixes(prefixes, nodes).arcs(lexicon.word_letters))
     gains, ended = zip(*map(word_list.end_word, states), strict=True)
     # Rows of source, unit and target: within the tree, off it, at the end of a word, and between words.
     silent = [symbol for symbol, letters in enumerate(lexicon.word_letters) if not letters]
@@ -211,44 +242,6 @@ def _list_tables(word_list: WordList, lexicon: Lexicon) -> NGramTables:
         suffixes=torch.tensor([each + [OFF_TREE] * (depth - len(each)) for each in endings]).int(),
         penalties=-look_aheads[:, None].repeat(1, depth),
     )
-
-
-def _numbered(prefixes: Iterable[str]) -> dict[str, int]:
-    """The nodes of a prefix tree."""
-    return {"": ROOT} | {prefix: node for node, prefix in enumerate(prefixes, OFF_TREE + 1)}
-
-
-def _arcs(nodes: dict[str, int], letters: list[str]) -> tuple[Tensor, Tensor]:
-    """Every way for a symbol to lead from one node to another, so that a word may be cut in any way."""
-    spelt_by: dict[str, list[int]] = {}
-    for symbol, text in enumerate(letters):
-        for first in range(len(text) + 1):  # Its endings too, so that the search below knows when to stop.
-            spelt_by.setdefault(text[first:], [])
-        spelt_by[text].append(symbol)
-    arcs = [(ROOT * len(letters) + symbol, ROOT) for symbol in spelt_by[""]]
-    for prefix, node in nodes.items():
-        for cut in reversed(range(len(prefix))):
-            if prefix[cut:] not in spelt_by:
-                break
-            if prefix[:cut] in nodes:
-                source = nodes[prefix[:cut]]
-                arcs += [(source * len(letters) + symbol, node) for symbol in spelt_by[prefix[cut:]]]
-    keys, targets = torch.tensor(sorted(arcs)).T.contiguous()
-    return keys, targets
-
-
-def _spelling_by_symbol(lexicon: Lexicon) -> list[Tensor]:
-    """The next state, the log-probability, and whether a word begins: each [spelling states, symbols]."""
-    spelling, columns = lexicon.spelling, []
-    for characters, starts_word in zip(lexicon.characters, lexicon.starts_word, strict=True):
-        states = torch.arange(len(spelling.log_probs))
-        states = torch.full_like(states, spelling.start) if starts_word else states
-        begins_word, total = (states == spelling.start) & bool(characters), torch.zeros(len(states))
-        for character in spelling.character_ids(characters):
-            total = total + spelling.log_probs[states, character]
-            states = spelling.next_states[states, character]
-        columns.append((states, total, begins_word))
-    return [torch.stack(column, dim=1) for column in zip(*columns, strict=True)]
 
 
 def _hash(text: str) -> int:

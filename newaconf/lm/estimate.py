@@ -4,7 +4,7 @@ The method is that of Chen and Goodman (1998), "An empirical study of smoothing 
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain, count
 
@@ -36,8 +36,21 @@ def estimate(sentences: Iterable[Sequence[str]], order: int, prune: Sequence[int
     sentences = sentences.splitlines() if isinstance(sentences, str) else sentences
     sentences = (each.split() if isinstance(each, str) else each for each in sentences)
     thresholds = pruning_thresholds(prune, order)
-    vocabulary, stream = _number_units(sentences)
-    levels = _count_ngrams(stream, len(vocabulary), order)
+    return _estimate(*_number_units(sentences), thresholds)
+
+
+def estimate_spelling(words: Collection[str], order: int, prune: Sequence[int] = ()) -> NGrams:
+    """`estimate`, with each of `words` as a sentence and its characters as units."""
+    characters = np.frombuffer("".join(words).encode("utf-32-le"), "<i4")
+    is_used = np.bincount(characters) > 0
+    ids = (is_used.cumsum(dtype=np.int32) + len(SPECIAL_UNITS) - 1)[characters]
+    stream = _with_markers(ids, np.fromiter(map(len, words), np.int64, len(words)))
+    vocabulary = [*SPECIAL_UNITS, *map(chr, np.flatnonzero(is_used))]
+    return _estimate(vocabulary, stream, pruning_thresholds(prune, order))
+
+
+def _estimate(vocabulary: Sequence[str], stream: NDArray[np.int32], thresholds: Sequence[int]) -> NGrams:
+    levels = _count_ngrams(stream, len(vocabulary), len(thresholds))
     kept = [level.occurrences > threshold for level, threshold in zip(levels, thresholds, strict=True)]
     kept[0][: len(SPECIAL_UNITS)] = True
 
@@ -78,6 +91,13 @@ def _number_units(sentences: Iterable[Sequence[str]]) -> tuple[list[str], NDArra
     if not len(stream):
         raise UserError("There is no text to estimate a language model from.")
     return list(ids), stream[stream != skipped]
+
+
+def _with_markers(ids: NDArray[np.int32], lengths: NDArray[np.int64]) -> NDArray[np.int32]:
+    """The `ids` of sentences of these `lengths`, with each sentence between <s> and </s>."""
+    stops = lengths.cumsum()
+    places = np.column_stack((stops - lengths, stops)).ravel()
+    return np.insert(ids, places, np.tile([START_ID, END_ID], len(lengths)))
 
 
 def _count_ngrams(stream: NDArray[np.int32], units: int, order: int) -> list[_Counts]:

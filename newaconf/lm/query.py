@@ -1,39 +1,50 @@
 """Querying a language model during a search. Scores are natural logs.
 
 An ARPA file becomes `NGramTables`, in which a whole batch of look-ups is one binary search on any device.
-A KenLM binary is queried through the kenlm package, one unit at a time.
+Those of a large file are cached. A KenLM binary is queried through the kenlm package, one unit at a time.
 """
 
+import hashlib
+import logging
 import math
 import mmap
 import os
 import struct
-from collections.abc import Container, Sequence
-from dataclasses import replace
+from collections.abc import Container, Iterable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from newaconf.lm.arpa import read_arpa
+from newaconf.lm.automaton import EMPTY_HISTORY, UnusableModel, build_automaton
+from newaconf.lm.cache import Arrays, cached_arrays, in_memory
 from newaconf.lm.ngrams import SPECIAL_UNITS, START_ID, UNKNOWN_ID, NGrams
 from newaconf.text import MAX_WORD_CHARACTERS, respell_for_pieces
 from newaconf.utils.errors import UserError
-from newaconf.utils.files import StrPath
+from newaconf.utils.files import StrPath, file_sha256, file_stamp
+
+logger = logging.getLogger(__name__)
 
 _KENLM_MAGIC = b"mmap lm "
 _KENLM_UNIGRAM_COUNT = struct.Struct("=108xQ")  # Its place in the header.
-_EMPTY_HISTORY = 0
+_SMALLEST_CACHED_BYTES = 10**7  # A smaller ARPA file is read in under a second.
 
 LmState = Any  # Each kind of model keeps the history in a form of its own.
 
 
 class LanguageModel(Protocol):
-    """`unigrams` has each unit's score, `SPECIAL_UNITS` first. `start` is the state before a sentence."""
+    """`unigrams` has each unit's score, `SPECIAL_UNITS` first. `start` is the state before a sentence.
+
+    `cache_key` stands for a model that is so large that whatever is made from it is worth caching.
+    """
 
     unigrams: dict[str, float]
     start: LmState
+    cache_key: str | None
 
     def score(self, state: LmState, unit: str) -> tuple[float, LmState]:
         """The log-probability of `unit` after `state`, and the next state. An OOV unit counts as <unk>."""
@@ -47,47 +58,75 @@ def load_language_model(path: StrPath, pieces: Container[str] = ()) -> LanguageM
     path = Path(path)
     with path.open("rb") as stream:
         is_binary = stream.read(len(_KENLM_MAGIC)) == _KENLM_MAGIC
-    ngrams = None if is_binary else read_arpa(path)
-    if ngrams and pieces:
-        ngrams = replace(ngrams, vocabulary=_respelt(ngrams.vocabulary, pieces))
     try:
-        model: LanguageModel = KenlmModel(path) if ngrams is None else TableModel(ngrams)
-        if max(map(len, model.unigrams)) > MAX_WORD_CHARACTERS:  # A search lists every prefix of each word.
-            raise UserError(
-                f"a word has over {MAX_WORD_CHARACTERS:,} characters. Estimate it without that one."
-            )
-        return model
-    except UserError as error:
+        return KenlmModel(path) if is_binary else _load_arpa(path, pieces)
+    except UnusableModel as error:
         raise UserError(f"Cannot use {path}: {error}") from None
 
 
-def _respelt(units: Sequence[str], pieces: Container[str]) -> list[str]:
-    """The units as the tokenizer can spell them, except where another unit has that spelling already."""
-    taken, respelt = set(units), []
-    for unit in units:
-        spelling = respell_for_pieces(unit, pieces)
-        respelt.append(unit if spelling in taken else spelling)
-        taken.add(spelling)
-    return respelt
+def _load_arpa(path: Path, pieces: Container[str]) -> "TableModel":
+    stamp = file_stamp(path)
+    content = file_sha256(path) if path.stat().st_size >= _SMALLEST_CACHED_BYTES else None
+
+    def build() -> Arrays:
+        from newaconf.lm.arpa import open_arpa  # Only parsing needs Arrow, which is slow to load.
+
+        if content:
+            logger.info("Reading %s into the cache, from which later runs will open it at once.", path)
+        with open_arpa(path) as arpa:
+            _check_lengths(arpa.vocabulary)
+            arrays = build_automaton(len(arpa.vocabulary), arpa.orders())
+        if content and file_stamp(path) != stamp:  # The tables would be stored under another content's name.
+            raise UnusableModel("it changed while it was being read. Try again.")
+        return {**arrays, "vocabulary": np.frombuffer("\n".join(arpa.vocabulary).encode(), np.uint8)}
+
+    arrays = cached_arrays(content, build)
+    vocabulary = _respelt(arrays["vocabulary"].tobytes().decode(), pieces)
+    cache_key = content and hashlib.sha256("\n".join([content, *vocabulary]).encode()).hexdigest()
+    return TableModel(_Loaded(vocabulary, arrays, cache_key))
+
+
+def _check_lengths(units: Iterable[str]) -> None:
+    if max(map(len, units)) > MAX_WORD_CHARACTERS:  # A search lists every prefix of each word.
+        raise UnusableModel(
+            f"a word has over {MAX_WORD_CHARACTERS:,} characters. Estimate it without that one."
+        )
+
+
+def _respelt(lines: str, pieces: Container[str]) -> list[str]:
+    """The unit on each line as the tokenizer can spell it, except where another has that spelling already."""
+    units, spellings = lines.split("\n"), respell_for_pieces(lines, pieces)
+    if spellings != lines:
+        taken = set(units)
+        for index, spelling in enumerate(spellings.split("\n")):
+            if spelling not in taken:
+                units[index] = spelling
+                taken.add(spelling)
+    return units
 
 
 class KenlmModel:
     """A `LanguageModel` from a KenLM binary."""
 
+    cache_key: str | None = None
+
     def __init__(self, path: Path) -> None:
         try:
             import kenlm
         except ImportError:
-            raise UserError("it is a KenLM binary. Run `pip install kenlm`, or give its ARPA file.") from None
+            raise UnusableModel(
+                "it is a KenLM binary. Run `pip install kenlm`, or give its ARPA file."
+            ) from None
         try:
             self._model = kenlm.Model(os.fsencode(path))
         except (OSError, UnicodeDecodeError) as error:  # Its own message may quote bytes that are not text.
-            raise UserError(f"kenlm cannot read it ({error.__cause__ or error}).") from None
+            raise UnusableModel(f"kenlm cannot read it ({error.__cause__ or error}).") from None
         self._new_state, self.start, empty = kenlm.State, kenlm.State(), kenlm.State()
         self._model.BeginSentenceWrite(self.start)
         self._model.NullContextWrite(empty)
         units = (*SPECIAL_UNITS, *_kenlm_vocabulary(path))
         self.unigrams = {unit: self.score(empty, unit)[0] for unit in units}
+        _check_lengths(units)
 
     def score(self, state: LmState, unit: str) -> tuple[float, LmState]:
         after = self._new_state()
@@ -99,21 +138,37 @@ def _kenlm_vocabulary(path: Path) -> list[str]:
     with path.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as content:
         first = content.find(b"<unk>\0")
         if first < 0:
-            raise UserError("it was built without its vocabulary. Run build_binary again, without -v.")
+            raise UnusableModel("it was built without its vocabulary. Run build_binary again, without -v.")
         *units, _ = content[first:].decode(errors="replace").split("\0")
         if len(units) < _KENLM_UNIGRAM_COUNT.unpack_from(content)[0]:  # kenlm does not read this far.
-            raise UserError("it is cut short. Copy it again.")
+            raise UnusableModel("it is cut short. Copy it again.")
         return units
 
 
-class TableModel:
-    """A `LanguageModel` from n-grams in memory. The fast searches use its `tables` directly."""
+class _Loaded(NamedTuple):
+    vocabulary: Sequence[str]
+    arrays: Mapping[str, NDArray]  # Those of `build_automaton`.
+    cache_key: str | None = None
 
-    def __init__(self, ngrams: NGrams) -> None:
-        self.tables = _build_tables(ngrams)
-        self.start = self.tables.start
-        self.ids = {unit: index for index, unit in enumerate(ngrams.vocabulary)}
-        self.unigrams = dict(zip(self.ids, self.tables.log_probs[: len(self.ids)].tolist(), strict=True))
+
+class TableModel:
+    """A `LanguageModel` in tensors. The fast searches use its `tables` and `sentence_ends` directly."""
+
+    def __init__(self, model: NGrams | _Loaded) -> None:
+        if isinstance(model, NGrams):
+            built = build_automaton(len(model.vocabulary), ([order] for order in model.orders))
+            model = _Loaded(model.vocabulary, in_memory(built))
+        self.vocabulary, arrays, self.cache_key = model
+        units = len(self.vocabulary)
+        self.start = START_ID + 1 if arrays["suffixes"].shape[1] > 1 else EMPTY_HISTORY
+        tensors = [torch.from_numpy(arrays[name]) for name in NGramTables._fields[2:]]
+        self.tables = NGramTables(units, self.start, *tensors)
+        self.sentence_ends = torch.from_numpy(arrays["sentence_ends"])  # [states]: the score of </s>
+        self.unigrams = dict(zip(self.vocabulary, arrays["log_probs"][:units].tolist(), strict=True))
+
+    @cached_property
+    def ids(self) -> dict[str, int]:
+        return {unit: index for index, unit in enumerate(self.vocabulary)}
 
     def score(self, state: int, unit: str) -> tuple[float, int]:
         unit_id = self.ids.get(unit, UNKNOWN_ID)
@@ -144,60 +199,3 @@ class NGramTables(NamedTuple):
         longest = (self.keys[found] == wanted).view(torch.uint8).argmax(-1, keepdim=True)
         ngrams, longest = found.gather(-1, longest).squeeze(-1), longest.squeeze(-1)
         return self.log_probs[ngrams] + self.penalties[states, longest], self.next_states[ngrams].long()
-
-
-def _build_tables(ngrams: NGrams) -> NGramTables:
-    """Add one order at a time, using the tables so far to find each n-gram's context and suffix."""
-    units, order = len(ngrams.vocabulary), len(ngrams.orders)
-    tables = NGramTables(
-        units=units,
-        start=START_ID + 1 if order > 1 else _EMPTY_HISTORY,
-        keys=torch.zeros(0, dtype=torch.int64),
-        log_probs=torch.zeros(0),
-        next_states=torch.zeros(0, dtype=torch.int32),
-        suffixes=torch.full([1, order], _EMPTY_HISTORY, dtype=torch.int32),
-        penalties=torch.zeros(1, order),
-    )
-    for length, level in enumerate(ngrams.orders, 1):
-        ids = torch.from_numpy(level.ids)
-        keys, sorting = (_states_of(ids[:, :-1], tables) * units + ids[:, -1]).sort()
-        if (keys[1:] == keys[:-1]).any():
-            raise UserError(f"one of its {length}-grams is listed twice.")
-        log_probs = torch.from_numpy(level.log_probs)[sorting] * math.log(10)
-        backoffs = torch.from_numpy(level.backoffs)[sorting] * math.log(10)
-
-        shorter = torch.full_like(keys, _EMPTY_HISTORY)  # The state that each n-gram backs off to.
-        if length > 1:
-            for part in torch.arange(len(keys)).split(1 << 20):  # In parts, to bound the memory.
-                shorter[part] = tables.look_up(tables.suffixes[keys[part] // units, 1], keys[part] % units)[1]
-
-        states = shorter  # An n-gram of the highest order cannot be extended, so it is no state itself.
-        if length < order:
-            states = len(tables.suffixes) + torch.arange(len(keys))
-            suffixes = torch.cat((states[:, None].int(), tables.suffixes[shorter, :-1]), dim=1)
-            penalties = torch.nn.functional.pad(backoffs[:, None] + tables.penalties[shorter, :-1], (1, 0))
-            tables = tables._replace(
-                suffixes=torch.cat((tables.suffixes, suffixes)),
-                penalties=torch.cat((tables.penalties, penalties)),
-            )
-        tables = tables._replace(
-            keys=torch.cat((tables.keys, keys)),
-            log_probs=torch.cat((tables.log_probs, log_probs)),
-            next_states=torch.cat((tables.next_states, states.int())),
-        )
-    return tables
-
-
-def _states_of(histories: Tensor, tables: NGramTables) -> Tensor:
-    """The state of each row of `histories` [count, length], all of which must be n-grams of the model."""
-    count, length = histories.shape
-    states = torch.full([count], _EMPTY_HISTORY)
-    for units in histories.T:
-        wanted = states * tables.units + units
-        found = torch.searchsorted(tables.keys, wanted).clamp(max=len(tables.keys) - 1)
-        if (tables.keys[found] != wanted).any():
-            raise UserError(
-                f"one of its {length + 1}-grams begins with a {length}-gram that it does not list."
-            )
-        states = found + 1
-    return states

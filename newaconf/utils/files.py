@@ -12,10 +12,12 @@ import json
 import logging
 import os
 import re
+import time
 import uuid
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any
 
@@ -32,6 +34,7 @@ _MAX_EXPANSION, _ALWAYS_ALLOWED_BYTES = 100, 32 << 20
 _MEBIBYTE = 1 << 20
 _SURROGATE = re.compile(r"\\u[dD]|[\ud800-\udfff]")  # As an escape, or as a character.
 _to_json_line = json.JSONEncoder(ensure_ascii=False).encode
+_COARSEST_FILE_SECONDS = 2  # FAT keeps times to this precision.
 
 StrPath = str | os.PathLike[str]
 StrPaths = StrPath | Iterable[StrPath]
@@ -154,6 +157,21 @@ def cache_folder() -> Path:
 
 
 def file_sha256(path: Path) -> str:
+    """The hash of a file's content. A large file is read only once by a process, unless it changes."""
+    status = path.stat()
+    # A file's times are coarse, so one that changed just now could change again and keep its stamp.
+    is_settled = time.time() - max(status.st_mtime, status.st_ctime) > _COARSEST_FILE_SECONDS
+    if status.st_size >= _MEBIBYTE and is_settled:
+        return _remembered_sha256(path.resolve(), file_stamp(path))
+    return _sha256(path)
+
+
+@lru_cache(4096)
+def _remembered_sha256(path: Path, stamp: object) -> str:
+    return _sha256(path)
+
+
+def _sha256(path: Path) -> str:
     with path.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()
 

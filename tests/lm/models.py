@@ -1,6 +1,10 @@
 """Small texts and n-gram models for tests."""
 
+import math
+
+import kenlm
 import numpy as np
+import pytest
 
 FOUR_SENTENCES = ["जि छें वने", "छ छें वा", "जि नये", "व छें वन"]
 
@@ -44,6 +48,17 @@ def entries(ngrams):
         for level in ngrams.orders
         for ids, log_prob, backoff in zip(level.ids, level.log_probs, level.backoffs, strict=True)
     }
+
+
+def assert_scores_as_kenlm(model, path, sentences):
+    oracle = kenlm.Model(str(path))
+    for sentence in sentences:
+        expected = [score * math.log(10) for score, _, _ in oracle.full_scores(" ".join(sentence))]
+        state, scores = model.start, []
+        for unit in (*sentence, "</s>"):
+            score, state = model.score(state, unit)
+            scores.append(score)
+        assert scores == pytest.approx(expected, abs=1e-5)
 
 
 def assert_same_model(actual, expected, tolerance):

@@ -3,7 +3,7 @@ import gzip
 import kenlm
 import pytest
 
-from newaconf.lm import read_arpa
+from newaconf.lm.arpa import read_arpa
 from newaconf.lm.arpa_writer import write_arpa
 from newaconf.lm.estimate import estimate
 from newaconf.utils.errors import UserError
@@ -24,8 +24,11 @@ SMALL_ENTRIES = {
 }
 
 
-@pytest.fixture
-def read(tmp_path):
+@pytest.fixture(params=[9, 1 << 20], ids=["many blocks", "one block"])
+def read(tmp_path, monkeypatch, request):
+    monkeypatch.setattr("newaconf.lm.arpa._BLOCK_BYTES", request.param)
+    monkeypatch.setattr("newaconf.lm.arpa._BLOCKS_PER_PART", 2)
+
     def read_content(content, name="lm.arpa"):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
         return read_arpa(tmp_path / name)
@@ -74,8 +77,16 @@ def test_a_file_that_was_patched_for_wav2vec2_gives_the_same_transcript(cli, sha
     assert "मुस्ताङ इमाडी जिल्ला हो" in patched.out
 
 
-def test_a_word_may_hold_a_no_break_space(read):
-    assert read(SMALL_ARPA.replace("c", "क\u00a0ख")).vocabulary[-1] == "क\u00a0ख"
+@pytest.mark.parametrize("word", ["क\u00a0ख", "a\0\x1fb", "\\end\\", "-1"])
+def test_a_word_may_hold_anything_but_ascii_spaces(read, word):
+    assert entries(read(SMALL_ARPA.replace("c", word)))[f"a b {word}"] == SMALL_ENTRIES["a b c"]
+
+
+def test_an_overlong_line_is_refused_unless_it_follows_the_end(read):
+    overlong = "x" * (1 << 20) + "\n"
+    assert entries(read(SMALL_ARPA + overlong)) == SMALL_ENTRIES
+    with pytest.raises(UserError, match=":17: the line is longer than 1 MiB"):
+        read(SMALL_ARPA.replace("-0.125\tc a\n", overlong))
 
 
 @pytest.mark.parametrize(

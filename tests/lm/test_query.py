@@ -1,31 +1,20 @@
 """Loading a language model for a search, and its scores."""
 
 import itertools
-import math
 import os
 
-import kenlm
 import pytest
+import torch
 
 from newaconf import UserError
-from newaconf.lm import NGrams
+from newaconf.lm import END_ID, NGrams
 from newaconf.lm.arpa_writer import write_arpa
 from newaconf.lm.estimate import estimate
+from newaconf.lm.ngrams import Order
 from newaconf.lm.query import TableModel, load_language_model
-from tests.lm.models import SMALL_ARPA, random_sentences
+from tests.lm.models import SMALL_ARPA, assert_scores_as_kenlm, random_sentences
 
 UNITS = 2787  # Of order3.binary, as its ARPA file counts them.
-
-
-def assert_scores_as_kenlm(model, path, sentences):
-    oracle = kenlm.Model(str(path))
-    for sentence in sentences:
-        expected = [score * math.log(10) for score, _, _ in oracle.full_scores(" ".join(sentence))]
-        state, scores = model.start, []
-        for unit in (*sentence, "</s>"):
-            score, state = model.score(state, unit)
-            scores.append(score)
-        assert scores == pytest.approx(expected, abs=1e-5)
 
 
 @pytest.mark.parametrize("prune", [(), (1,), (0, 0, 1)])
@@ -39,6 +28,17 @@ def test_scores_equal_kenlms(tmp_path, order, prune):
     assert_scores_as_kenlm(
         TableModel(ngrams), tmp_path / "lm.arpa", learnt[:20] + random_sentences(40, 60, seed=9)
     )
+
+
+def test_lines_in_any_order_score_as_kenlm_and_so_do_sentence_ends(tmp_path):
+    path, learnt = tmp_path / "lm.arpa", random_sentences(300, 40, seed=0)
+    ngrams = estimate(learnt, 4, (0, 0, 1))
+    orders = [Order(each.ids[::-1], each.log_probs[::-1], each.backoffs[::-1]) for each in ngrams.orders]
+    write_arpa(NGrams(ngrams.vocabulary, orders), path)
+    model = load_language_model(path)
+    assert_scores_as_kenlm(model, path, learnt[:10] + random_sentences(10, 60, seed=9))
+    looked_up, _ = model.tables.look_up(torch.arange(len(model.sentence_ends)), torch.tensor(END_ID))
+    torch.testing.assert_close(model.sentence_ends, looked_up)
 
 
 def test_orders_with_no_ngrams(tmp_path):

@@ -1,5 +1,6 @@
 import errno
 import fcntl
+import hashlib
 import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -78,3 +79,15 @@ def test_overwrite_never_costs_an_input(cli, tmp_path, monkeypatch, command):
     (tmp_path / "link.txt").symlink_to("a.txt")
     assert "one of the inputs" in cli(*command.split(), "--overwrite").err
     assert (tmp_path / "a.txt").read_text("utf-8") == "जि वने"
+
+
+def test_a_large_file_is_hashed_again_only_if_it_may_have_changed(tmp_path, monkeypatch):
+    path, reads, file_digest = tmp_path / "large", [], hashlib.file_digest
+    monkeypatch.setattr(hashlib, "file_digest", lambda *given: reads.append(1) or file_digest(*given))
+    for settling_seconds, content, total_reads in [(1000, bytes(1 << 20), 2), (-1, bytes(2 << 20), 3)]:
+        monkeypatch.setattr("newaconf.utils.files._COARSEST_FILE_SECONDS", settling_seconds)
+        path.write_bytes(content)
+        assert files.file_sha256(path) == files.file_sha256(path) == hashlib.sha256(content).hexdigest()
+        assert len(reads) == total_reads
+    path.write_bytes(bytes(3 << 20))
+    assert files.file_sha256(path) == hashlib.sha256(bytes(3 << 20)).hexdigest()
