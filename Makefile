@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install install-dev demo test lint test-gpu test-slow
+.PHONY: install install-dev demo test lint gpu-kit test-gpu test-slow
 
 install: $(VENV)/.installed
 install-dev: $(VENV)/.installed-dev
@@ -32,11 +32,13 @@ lint: install-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# With CI set, missing reference data is a failure, as a missing GPU always is.
-test-gpu: install-dev
-	CI=true $(BIN)/pytest -m gpu
-	$(BIN)/python benchmarks/beam_search.py --device cuda $(if $(PEERS),--peers $(PEERS))
-	$(BIN)/python benchmarks/training_speed.py --device cuda --clips 1677 --epochs 4 $(if $(PEERS),--peers $(PEERS))
+# For a GPU machine with no network. INSTALLED is a file that lists its packages.
+gpu-kit: install-dev
+	$(BIN)/python benchmarks/gpu_pack.py --installed $(INSTALLED) $(if $(GPU_PYTHON),--python $(GPU_PYTHON))
+
+# With a kit, the machine's own Python is used and nothing is installed.
+test-gpu: $(if $(wildcard gpu-kit),,install-dev)
+	$(if $(wildcard gpu-kit),$(PYTHON),$(BIN)/python) benchmarks/gpu_run.py $(if $(PEERS),--peers $(PEERS))
 
 test-slow: install-dev
 	$(BIN)/pytest -m 'slow and not gpu'

@@ -3,11 +3,11 @@
 import json
 import sys
 import time
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
-import ctc_beam_decoder
 import numpy as np
-import pyctcdecode
 
 REPEATS = 3
 
@@ -17,7 +17,7 @@ def main(folder: Path) -> None:
     clips = [stored[f"arr_{index}"] for index in range(len(stored))]
     labels = [*json.loads((folder / "pieces.json").read_text()), ""]
     results = {}
-    for peer in (pyctcdecode, ctc_beam_decoder):
+    for peer in map(import_module, ["pyctcdecode", *filter(find_spec, ["ctc_beam_decoder"])]):
         decoder = peer.build_ctcdecoder(labels, kenlm_model_path=str(folder / "lm.arpa"), alpha=0.4, beta=1.5)
         seconds = []
         for _ in range(REPEATS):

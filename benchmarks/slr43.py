@@ -38,8 +38,8 @@ def load_model(device: str) -> Recognizer:
     return newaconf.load(SHARED / "checkpoints/nemo3/small.nemo", device=device)
 
 
-def load_split(asr: Recognizer, name: str) -> Split:
-    utterances = read_manifest(SHARED / f"data/slr43/{name}.jsonl")
+def load_split(asr: Recognizer, name: str, limit: int | None = None) -> Split:
+    utterances = read_manifest(SHARED / f"data/slr43/{name}.jsonl")[:limit]
     texts, audio = (
         [each.text for each in utterances],
         [read_audio(each.clip, asr.sample_rate) for each in utterances],
