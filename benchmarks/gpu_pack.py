@@ -27,8 +27,7 @@ from packaging.utils import canonicalize_name, parse_wheel_filename
 SHARED = Path(os.environ.get("NEWACONF_SHARED", ROOT.parent / "shared"))
 MAX_MEBIBYTES = 64
 TOOLS = ["pytest>=8", "pytest-xdist>=3.8", "kenlm", "pyctcdecode"]
-# Only phone and video formats, and workbooks, need these. PyAV alone would take half of the room.
-LEFT_OUT = {"av", "python-calamine"}
+LEFT_OUT = {"av"}  # Only phone and video formats need it, and it would take half of the room.
 WRONG_PINS = {("pyctcdecode", "numpy")}  # It works with numpy 2.
 DATA = [
     "checkpoints/nemo3/*",

@@ -108,9 +108,11 @@ def run(step: Step, seconds: float, environment: dict[str, str], log: Path) -> t
     figures = [line.removeprefix(_FIGURE) for line in output.splitlines() if line.startswith(_FIGURE)]
     rows = list({figure.partition(" | ")[0]: figure for figure in figures}.values())
     if "pytest" in step.arguments:
-        verdicts = re.findall(r"\b(PASSED|FAILED|ERROR|SKIPPED)\b", output.partition("short test summary")[0])
-        counts = [f"{verdicts.count(each)} {each.lower()}" for each in dict.fromkeys(verdicts)]
-        rows = [f"Tests | {', '.join(counts) or 'none ran'} | "]
+        summary = re.search(r"^=+ (.+) in [\d.]+s", output, re.MULTILINE)
+        so_far = f"{output.count('PASSED')} passed and {output.count('FAILED')} failed, so far"
+        rows = [
+            f"Tests | {re.sub(r', [0-9]+ (deselected|warnings?)', '', summary[1]) if summary else so_far} | "
+        ]
     if problem:
         print(*output.splitlines()[-15:], sep="\n", file=sys.stderr)
         rows.append(f"`{step.name}` | **{problem}** | ")

@@ -65,10 +65,13 @@ def register():
     everything.fallback(_run, "PrivateUse1")
     everything.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     # These are made of other operations unless a device has its own, and each should count as one.
-    for key in ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"):
-        for name in torch._C._dispatch_get_registrations_for_dispatch_key(key):
-            if name.startswith("aten::") and not _is_view(operation := _operation(name[6:])):
-                aten.impl(operation, partial(_run, operation), "PrivateUse1")
+    names_with = torch._C._dispatch_get_registrations_for_dispatch_key
+    for name in {
+        *names_with("CompositeExplicitAutograd"),
+        *names_with("CompositeExplicitAutogradNonFunctional"),
+    }:
+        if name.startswith("aten::") and not _is_view(operation := _operation(name[6:])):
+            aten.impl(operation, partial(_run, operation), "PrivateUse1")
     for operation in map(_operation, _FUSED):
         aten.impl(operation, partial(_run_fused, operation), "AutogradPrivateUse1")
     return everything, aten  # The cache keeps them, and with them their kernels.
