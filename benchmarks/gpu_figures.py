@@ -5,6 +5,7 @@ python benchmarks/gpu_figures.py training --device cuda
 
 import argparse
 import json
+import math
 import subprocess
 import sys
 import tempfile
@@ -31,6 +32,7 @@ from newaconf.utils.files import to_json_lines
 
 SMALL = 4  # The clips of a rehearsal.
 EPOCHS, TIMED_EPOCHS = 100, 6
+_DEV_SHARE = 1 / 8  # Of the training audio, as in a split of 80, 10 and 10.
 
 
 def ctc_search(folder: Path, options: argparse.Namespace) -> None:
@@ -117,17 +119,17 @@ def _write_corpus_like_the_papers(folder: Path, limit: int | None) -> float:
     clips = sorted(read_manifest(SHARED / "data/slr43/train.jsonl"), key=lambda each: each.duration)
     totals = accumulate(each.duration for each in clips)
     count = sum(total / number <= CLIP_SECONDS for number, total in enumerate(totals, 1))
-    write_wavs(folder, clips[:count][:limit])
-    rows = [row for _, row in read_rows(folder / "train.jsonl")]
-    seconds = fmean(row["duration"] for row in rows)
-    count = limit or round(3600 * PAPERS_HOURS / EPOCHS / seconds)
-    # Dev is other files of the same sound, and an eighth of the size, as in the paper's split.
-    dev = [row | {"audio_filepath": f"{row['audio_filepath']}.wav"} for row in rows]
-    for original, copy in zip(rows, dev, strict=True):
-        Path(copy["audio_filepath"]).write_bytes(Path(original["audio_filepath"]).read_bytes())
-    (folder / "train.jsonl").write_text(to_json_lines(islice(cycle(rows), count)), "utf-8")
-    (folder / "dev.jsonl").write_text(to_json_lines(islice(cycle(dev), count // 8 + 1)), "utf-8")
-    return count * seconds / 3600
+    dev = read_manifest(SHARED / "data/slr43/dev.jsonl")
+    hours = 0.005 if limit else PAPERS_HOURS / EPOCHS
+    for name, own, share in (("train", clips[:count], 1), ("dev", dev, _DEV_SHARE)):
+        (folder / name).mkdir()
+        write_wavs(folder / name, own[:limit])
+        rows = [row for _, row in read_rows(folder / name / "train.jsonl")]
+        repeated = islice(
+            cycle(rows), math.ceil(3600 * hours * share / fmean(row["duration"] for row in rows))
+        )
+        (folder / f"{name}.jsonl").write_text(to_json_lines(repeated), "utf-8")
+    return hours
 
 
 def _describe(speed: float, references: list[str], texts: list[str]) -> str:

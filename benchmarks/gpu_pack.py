@@ -34,6 +34,7 @@ DATA = [
     "checkpoints/indicconformer/*",
     "checkpoints/nepconformer/small.nemo",
     "checkpoints/nepconformer/expected.*",
+    "data/ngram/order3.*",
     "data/slr43/LICENSE",
     "data/slr43/*.jsonl",
     "data/text/nepali.txt.gz",

@@ -26,6 +26,7 @@ import torch
 from torch import Tensor
 from torch.utils import backend_registration
 
+_PATIENCE_SECONDS = 600
 _CPU_KERNEL = torch.DispatchKeySet(torch.DispatchKey.CPU)
 _COPIES = ("_to_copy", "copy_", "_foreach_copy_")
 _INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
@@ -94,8 +95,9 @@ def run_in_fork(function):
     process.start()
     outbox.close()  # If the child crashes, `recv` then fails instead of waiting.
     try:
-        return inbox.recv()
+        return inbox.recv() if inbox.poll(_PATIENCE_SECONDS) else "The fork hangs."
     finally:
+        process.kill()
         process.join()
 
 
