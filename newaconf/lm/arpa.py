@@ -63,7 +63,7 @@ class ArpaReader:
         ids = defaultdict(count(len(special_ids)).__next__, special_ids | {_OTHER_UNKNOWN: UNKNOWN_ID})
 
         def to_ids(rows: Rows, places: NDArray[np.int64]) -> NDArray[np.int32]:
-            return np.fromiter(map(ids.__getitem__, rows.text(places).to_pylist()), np.int32)
+            return np.fromiter(map(ids.__getitem__, rows.text(places)), np.int32)
 
         unigrams = _joined(self._section(1, to_ids), 1)
         del ids[_OTHER_UNKNOWN]
@@ -143,7 +143,7 @@ class ArpaReader:
         if is_faulty[row := is_faulty.argmax()]:
             if is_malformed[row]:
                 reason = f"expected a score, a {length}-gram and perhaps a back-off"
-            elif unlisted := rows.text(places[row][ids[row] == MISSING]).to_pylist():
+            elif unlisted := rows.text(places[row][ids[row] == MISSING]):
                 reason = f"'{unlisted[0].decode()}' is not among the 1-grams"
             else:
                 reason = "a score is not the logarithm of a probability"

@@ -1,4 +1,4 @@
-"""Splitting the lines of an ARPA file into fields, a block at a time, with numpy and Arrow.
+"""Splitting the lines of an ARPA file into fields, a block at a time.
 
 The text stays bytes, because only ASCII spaces separate the fields: a word may hold a no-break space.
 """
@@ -7,12 +7,12 @@ from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
 from newaconf.lm.word_index import WordIndex
 
 _SEPARATES = np.array([bytes([byte]).isspace() for byte in range(256)])
+_FEWEST_BYTES_FOR_ARROW = 1 << 20  # Loading it takes longer than reading a smaller file without it.
 
 
 class Rows(NamedTuple):
@@ -24,11 +24,10 @@ class Rows(NamedTuple):
     widths: NDArray[np.int64]  # [rows]
     lines: NDArray[np.int64]  # [rows]: the number of lines before each
 
-    def text(self, places: NDArray[np.int64]) -> pa.BinaryArray:
+    def text(self, places: NDArray[np.int64]) -> list[bytes]:
         """The fields at these places."""
-        # Arrow sees the block without a copy, as the fields and what lies between them in turn.
-        buffers = [None, pa.py_buffer(self.bounds), pa.py_buffer(self.block)]
-        return pa.Array.from_buffers(pa.binary(), self.bounds.size - 1, buffers).take(2 * places)
+        starts, stops = self.bounds.take(places, axis=0).T.tolist()
+        return [self.block[start:stop] for start, stop in zip(starts, stops, strict=True)]
 
     def ids(self, places: NDArray[np.int64], index: WordIndex) -> NDArray[np.int32]:
         starts, stops = self.bounds.take(places, axis=0).T
@@ -36,13 +35,20 @@ class Rows(NamedTuple):
 
     def numbers(self, places: NDArray[np.int64]) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
         """The fields at these places as numbers, and whether each is not one."""
-        text = self.text(places)
-        with suppress(pa.ArrowInvalid):
-            return text.cast(pa.float64()).to_numpy(), np.zeros(len(text), bool)
-        numbers, is_wrong = np.zeros(len(text)), np.ones(len(text), bool)
-        for index, field in enumerate(text.to_pylist()):  # Arrow does not say which field is at fault.
-            with suppress(ValueError):
-                numbers[index], is_wrong[index] = float(field), False
+        if len(self.block) >= _FEWEST_BYTES_FOR_ARROW:
+            import pyarrow as pa
+
+            # Arrow sees the block without a copy, as the fields and what lies between them in turn.
+            buffers = [None, pa.py_buffer(self.bounds), pa.py_buffer(self.block)]
+            fields = pa.Array.from_buffers(pa.binary(), self.bounds.size - 1, buffers).take(2 * places)
+            with suppress(pa.ArrowInvalid):  # It does not say which field is at fault.
+                return fields.cast(pa.float64()).to_numpy(), np.zeros(len(places), bool)
+        numbers, is_wrong = np.zeros(len(places)), np.zeros(len(places), bool)
+        for index, field in enumerate(self.text(places)):
+            try:
+                numbers[index] = float(field)
+            except ValueError:
+                is_wrong[index] = True
         return numbers, is_wrong
 
 

@@ -20,6 +20,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from newaconf.lm.arpa import open_arpa
 from newaconf.lm.automaton import EMPTY_HISTORY, UnusableModel, build_automaton
 from newaconf.lm.cache import Arrays, cached_arrays, in_memory
 from newaconf.lm.ngrams import SPECIAL_UNITS, START_ID, UNKNOWN_ID, NGrams
@@ -31,7 +32,8 @@ logger = logging.getLogger(__name__)
 
 _KENLM_MAGIC = b"mmap lm "
 _KENLM_UNIGRAM_COUNT = struct.Struct("=108xQ")  # Its place in the header.
-_SMALLEST_CACHED_BYTES = 10**7  # A smaller ARPA file is read in under a second.
+_SMALLEST_CACHED_BYTES = 30 * 10**6  # A smaller ARPA file is read in about a second.
+_GZIP_RATIO = 5
 
 LmState = Any  # Each kind of model keeps the history in a form of its own.
 
@@ -65,12 +67,10 @@ def load_language_model(path: StrPath, pieces: Container[str] = ()) -> LanguageM
 
 
 def _load_arpa(path: Path, pieces: Container[str]) -> "TableModel":
-    stamp = file_stamp(path)
-    content = file_sha256(path) if path.stat().st_size >= _SMALLEST_CACHED_BYTES else None
+    stamp, size = file_stamp(path), path.stat().st_size * (_GZIP_RATIO if path.suffix == ".gz" else 1)
+    content = file_sha256(path) if size >= _SMALLEST_CACHED_BYTES else None
 
     def build() -> Arrays:
-        from newaconf.lm.arpa import open_arpa  # Only parsing needs Arrow, which is slow to load.
-
         if content:
             logger.info("Reading %s into the cache, from which later runs will open it at once.", path)
         with open_arpa(path) as arpa:

@@ -3,7 +3,7 @@ import gzip
 import kenlm
 import pytest
 
-from newaconf.lm.arpa import read_arpa
+from newaconf.lm import read_arpa
 from newaconf.lm.arpa_writer import write_arpa
 from newaconf.lm.estimate import estimate
 from newaconf.utils.errors import UserError
@@ -28,6 +28,7 @@ SMALL_ENTRIES = {
 def read(tmp_path, monkeypatch, request):
     monkeypatch.setattr("newaconf.lm.arpa._BLOCK_BYTES", request.param)
     monkeypatch.setattr("newaconf.lm.arpa._BLOCKS_PER_PART", 2)
+    monkeypatch.setattr("newaconf.lm.arpa_lines._FEWEST_BYTES_FOR_ARROW", request.param)
 
     def read_content(content, name="lm.arpa"):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)

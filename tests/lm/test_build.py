@@ -8,8 +8,7 @@ import kenlm
 import pytest
 
 import newaconf
-from newaconf.lm import HeldOutText
-from newaconf.lm.arpa import read_arpa
+from newaconf.lm import HeldOutText, read_arpa
 from newaconf.lm.estimate import estimate
 from newaconf.model import save_model
 from newaconf.text import split_sentences

@@ -41,7 +41,7 @@ def arpa(tmp_path):
 def reads(monkeypatch):
     """The ARPA files that were parsed."""
     paths = []
-    monkeypatch.setattr("newaconf.lm.arpa.open_arpa", lambda path: paths.append(path) or open_arpa(path))
+    monkeypatch.setattr(query, "open_arpa", lambda path: paths.append(path) or open_arpa(path))
     return paths
 
 
@@ -88,7 +88,7 @@ def test_an_edit_is_noticed_though_size_and_time_stay(arpa):
 
 def test_a_file_that_changes_while_it_is_read_is_not_stored(arpa, folder, monkeypatch):
     monkeypatch.setattr(
-        "newaconf.lm.arpa.open_arpa", lambda path: path.write_text(f"\n{SMALL_ARPA}") and open_arpa(path)
+        query, "open_arpa", lambda path: path.write_text(f"\n{SMALL_ARPA}") and open_arpa(path)
     )
     with pytest.raises(UserError, match="changed while"):
         score(arpa)

@@ -3,8 +3,7 @@ import math
 import kenlm
 import pytest
 
-from newaconf.lm import measure_perplexity
-from newaconf.lm.arpa import read_arpa
+from newaconf.lm import measure_perplexity, read_arpa
 from newaconf.lm.arpa_writer import write_arpa
 from newaconf.lm.estimate import estimate
 from newaconf.utils.errors import UserError
