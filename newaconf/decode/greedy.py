@@ -93,19 +93,17 @@ def _next_pieces(
     transducer: Transducer, encoder_out: Tensor, lengths: Tensor, predictor_out: Tensor, time: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Each clip's first piece from `time` on, or else the blank, with its frame and probability: [batch]."""
-    batch, frames, _ = encoder_out.shape
-    clips = torch.arange(batch, device=time.device)
-    pieces = torch.full_like(time, transducer.blank)
-    probabilities = torch.zeros(batch, device=time.device)
-    while (searching := (pieces == transducer.blank) & (time < lengths)).any():
-        window = time[:, None] + torch.arange(_WINDOW, device=time.device)
-        logits = transducer.join(encoder_out[clips[:, None], window.clamp(max=frames - 1)], predictor_out)
-        best = logits.argmax(-1).masked_fill(window >= lengths[:, None], transducer.blank)
+    pieces, steps = torch.full_like(time, transducer.blank), torch.arange(_WINDOW, device=time.device)
+    probabilities = torch.zeros(len(time), device=time.device)
+    while len(clips := ((pieces == transducer.blank) & (time < lengths)).nonzero()[:, 0]):
+        window = time[clips, None] + steps
+        frames = encoder_out[clips[:, None], window.clamp(max=encoder_out.shape[1] - 1)]
+        logits = transducer.join(frames, predictor_out[clips])
+        best = logits.argmax(-1).masked_fill(window >= lengths[clips, None], transducer.blank)
         blanks_before = (best == transducer.blank).cumprod(1).sum(1)
-        found = clips, blanks_before.clamp(max=_WINDOW - 1)
-        pieces = torch.where(searching, best[found], pieces)
-        probabilities = torch.where(searching, logits[found].float().softmax(-1).amax(-1), probabilities)
-        time = time + searching * blanks_before
+        found = torch.arange(len(clips), device=time.device), blanks_before.clamp(max=_WINDOW - 1)
+        pieces[clips], probabilities[clips] = best[found], logits[found].float().softmax(-1).amax(-1)
+        time = time.index_add(0, clips, blanks_before)
     return pieces, time, probabilities
 
 
