@@ -89,7 +89,7 @@ def main() -> None:
         lists = lists or word_lists(options.split, alphabet)
         for name, search in searches(asr, system, out):
             search.transcripts([search.prepare_clip(*split.clips[0])])  # Compiling is not timed.
-            tried = list(lists.values())[: None if system.head == "ctc" else 3]  # An RNN-T is far slower.
+            tried = list(lists.values())[: None if system.head == "ctc" else 3]  # An RNN-T is slower.
             listed = (with_words(search, words) if words else search for words in tried)
             cells = [measure(each, split, set(lists["Unseen"])) for each in listed]
             rows.append([system.name, name, *cells, *[""] * (len(lists) - len(cells))])

@@ -63,7 +63,7 @@ class _Hypotheses(NamedTuple):
     score: Tensor  # less the peaks so far, so that float32 stays precise however long the clip
     score_if_silent: Tensor  # once the alignments that have emitted nothing on this frame have paid for it
     frame: Tensor  # counted through all the clips
-    emitted: Tensor  # the number of pieces on this frame, in the alignment that has the fewest
+    emitted: Tensor  # the pieces on this frame, in the alignment that has the fewest: `max_symbols` at most
     key: Tensor  # a hash of the pieces
     predictor: Tensor  # its state
     texts: Texts

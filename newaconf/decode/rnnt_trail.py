@@ -18,7 +18,7 @@ BLANK_MOVE = -1
 class Trail:
     """The moves of every slot, [steps, clips, beam]. `symbols` is the number of pieces, plus the blank.
 
-    Nobody knows beforehand how many steps there will be. So they are written in place for one run at a time.
+    The number of steps is not known beforehand, so they are written in place for one run of them at a time.
     """
 
     def __init__(self, clips: int, beam: int, symbols: int, device: torch.device) -> None:
