@@ -72,7 +72,7 @@ def _load_arpa(path: Path, pieces: Container[str]) -> "TableModel":
 
     def build() -> Arrays:
         if content:
-            logger.info("Reading %s into the cache, from which later runs will open it at once.", path)
+            logger.info("Parsing %s, which is not in the cache yet.", path)
         with open_arpa(path) as arpa:
             _check_lengths(arpa.vocabulary)
             arrays = build_automaton(len(arpa.vocabulary), arpa.orders())
