@@ -11,16 +11,18 @@ import json
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
 from slr43 import Split, estimate_lm, load_model, load_split, tuned
 
-from newaconf.decode import BeamSearch
+from newaconf.decode import BeamSearch, beam_search
 from newaconf.inference import Recognizer
 from newaconf.lm.arpa_writer import write_arpa
 from newaconf.model import ConformerConfig, ConformerModel, describe_device
@@ -58,6 +60,21 @@ def compare_with_encoder(search: BeamSearch, test: Split) -> str:
     return f"At beam 16 the search takes {narrow / encoder:.1%} of the full-size encoder's {encoder:.2f} s."
 
 
+def compare_searches(search: BeamSearch, test: Split, counts: Sequence[int]) -> str:
+    """Where the batched search overtakes the compiled one, beside the choice that `repays_a_gpu` makes."""
+    rows = []
+    for count in counts:
+        clips = [search.prepare_clip(clip) for clip in test.log_probs[:count]]
+        row = [str(len(clips))]
+        for batched in (False, True):
+            with patch.object(beam_search, "repays_a_gpu", return_value=batched):
+                row.append(f"{1000 * fastest(partial(search.transcripts, clips))[0]:.0f}")
+        lengths = [len(clip) for clip in test.log_probs[:count]]
+        chosen = beam_search.repays_a_gpu(search.model.device, lengths, search.settings.beam)
+        rows.append([*row, "batched" if chosen else "compiled"])
+    return markdown_table(["Clips", "Compiled, one thread (ms)", "Batched (ms)", "Chosen"], rows)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--peers", help="the Python of the peers' environment")
@@ -87,6 +104,7 @@ def main() -> None:
     print(markdown_table(["Decoder", "WER", "CER", "RTFx", "Speed against the first"], rows, left_columns=1))
     if asr.model.device.type != "cpu":
         print(f"\n{compare_with_encoder(best, test)}")
+        print(f"\n{compare_searches(untuned, test, (1, 4, 16, 64))}")
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from functools import lru_cache
 from math import inf, prod
 from statistics import fmean
 from typing import Annotated, Any, Generic, NamedTuple, TypeVar
@@ -11,7 +12,7 @@ from pydantic import Field
 
 from newaconf.formats import Segment, Word
 from newaconf.model import CtcModel, Encoded, Head, punctuate
-from newaconf.text import Script, check_script, transliterate
+from newaconf.text import Script, Tokenizer, check_script, transliterate
 from newaconf.utils.settings import PositiveInt, section
 
 State = TypeVar("State")
@@ -196,10 +197,18 @@ def _timed_words(model: CtcModel, tokens: Sequence[Token], text: str) -> tuple[W
 def _tokens_by_word(model: CtcModel, tokens: Sequence[Token]) -> list[list[Token]]:
     """A piece that is only a space belongs to no word, since it may be emitted anywhere in a pause."""
     groups: list[list[Token]] = [[]]
+    parts = _parts_of_pieces(model.tokenizer)
     for token in tokens:
-        for index, letters in enumerate(model.tokenizer.surface(token.piece).split(" ")):
-            if index and groups[-1]:
-                groups.append([])
-            if letters:
-                groups[-1].append(token)
+        first, later = parts[token.piece]
+        if first:
+            groups[-1].append(token)
+        for letters in later:
+            groups.append([token] if letters else [])
     return [group for group in groups if group]
+
+
+@lru_cache(maxsize=4)
+def _parts_of_pieces(tokenizer: Tokenizer) -> list[tuple[str, list[str]]]:
+    """Each piece's letters before its first space, and those after each space."""
+    parts = (tokenizer.surface(piece).split(" ") for piece in range(len(tokenizer)))
+    return [(first, later) for first, *later in parts]

@@ -70,36 +70,40 @@ class SearchFrames:
         # The rest is for `results`, on the host.
         self._blank, self._symbols = blank, self._kept.symbols.numpy(force=True)
         self._log_probs = log_probs.gather(1, order)[kept].numpy(force=True)  # Without the penalty.
-        self._frames = kept.numpy(force=True)
-        self._starts = np.cumsum([0, *(len(clip.symbols) + 1 for clip in clips)])
-        self._bounds = self._frames.searchsorted(self._starts)
+        rows, starts = kept.numpy(force=True), np.cumsum([0, *(len(clip.symbols) + 1 for clip in clips)])
+        self._bounds = rows.searchsorted(starts)
         self.lengths: list[int] = np.diff(self._bounds).tolist()
+        self._frames = rows - starts[:-1].repeat(self.lengths)  # Counted from the start of each clip.
 
         # What a search leaves out of a clip's scores: each frame's best, once the frame adds up to 1 again.
         of_blank = log_probs.masked_fill(~is_blank, -math.inf).amax(1).clamp(max=0)
         best, of_blank = torch.stack((penalised[:, 0], of_blank)).numpy(force=True).astype(np.float64)
         totals = np.exp(of_blank - penalty) - np.expm1(of_blank)
-        self._offsets = np.add.reduceat(best - np.log(totals), self._starts[:-1]).tolist()
-        self._of_blank = of_blank[self._frames]
+        self._offsets = np.add.reduceat(best - np.log(totals), starts[:-1]).tolist()
+        self._of_blank = of_blank[rows]
 
     def clips(self, device: torch.device | str) -> list[TopSymbols]:
         """What a search on `device` is to read of each clip."""
         return list(map(TopSymbols, *(each.to(device).split(self.lengths) for each in self._kept)))
 
     def results(self, paths: Sequence[Sequence[CtcPath]]) -> list[list[SearchResult]]:
-        """The results of each clip, from the paths that a search has found in `clips`."""
-        return [[self._result(clip, path) for path in own] for clip, own in enumerate(paths)]
+        """The results of each clip, from the paths that a search has found in `clips`.
 
-    def _result(self, clip: int, path: CtcPath) -> SearchResult:
-        """A piece that is held over several frames is emitted on the first, as in greedy decoding.
-
-        If the blank is likelier there, only its penalty began the piece so soon, and the second counts.
+        A piece that is held over several frames is emitted on the first, as in greedy decoding. If the blank
+        is likelier there, only its penalty began the piece so soon, and the second frame counts instead.
         """
-        rows = np.arange(*self._bounds[clip : clip + 2])
-        symbols, log_probs = self._symbols[rows, path.choices], self._log_probs[rows, path.choices]
-        is_new = np.concatenate(([True], symbols[1:] != symbols[:-1]))
+        found = [(clip, path) for clip, own in enumerate(paths) for path in own]  # These go end to end.
+        rows = np.concatenate([np.arange(*self._bounds[clip : clip + 2]) for clip, _ in found])
+        choices = np.concatenate([path.choices for _, path in found])
+        symbols, log_probs = self._symbols[rows, choices], self._log_probs[rows, choices]
+        is_new = symbols != np.roll(symbols, 1)
         (emitted,) = (is_new & (symbols < self._blank)).nonzero()
         emitted += ~is_new[emitted + 1] & (log_probs[emitted] < self._of_blank[rows[emitted]])
-        pieces, frames = symbols[emitted].tolist(), self._frames[rows[emitted]] - self._starts[clip]
-        tokens = list(map(Token, pieces, frames.tolist(), map(math.exp, log_probs[emitted].tolist())))
-        return SearchResult(pieces, self._offsets[clip] + path.score, tokens)
+
+        pieces, probabilities = symbols[emitted].tolist(), map(math.exp, log_probs[emitted].tolist())
+        tokens = list(map(Token, pieces, self._frames[rows[emitted]].tolist(), probabilities))
+        bounds = emitted.searchsorted(np.cumsum([0, *(len(path.choices) for _, path in found)])).tolist()
+        results: list[list[SearchResult]] = [[] for _ in paths]
+        for (clip, path), own in zip(found, map(slice, bounds, bounds[1:]), strict=True):
+            results[clip].append(SearchResult(pieces[own], self._offsets[clip] + path.score, tokens[own]))
+        return results
