@@ -47,4 +47,5 @@ def encode_in(precision: Precision, model: AcousticModel, clips: Sequence[Tensor
             return model(*pad(clips, model.device))
         each_alone: list[Encoded] = [model(*pad([clip], model.device)) for clip in clips]
     frames, _ = pad([each.frames[0] for each in each_alone], model.device)
-    return Encoded(frames, torch.cat([each.lengths for each in each_alone]), frames)
+    intermediate, _ = pad([each.intermediate[0] for each in each_alone], model.device)
+    return Encoded(frames, torch.cat([each.lengths for each in each_alone]), intermediate)

@@ -104,8 +104,9 @@ class Teacher:
         self._fingerprint = digest([model.fingerprint(), model.tokenizer.pieces, model.default_head, fusion])
         self._folder, self._processes, self._sha256 = folder, processes, cache(file_sha256)
         with torch.no_grad():
-            width = _hidden_states(model(*pad([torch.zeros(model.sample_rate)], model.device))).shape[-1]
-        self.states = TeacherStates(width, model.frame_seconds, {})
+            probe = model(*pad([torch.zeros(model.sample_rate)], model.device))
+        self._has_intermediate = probe.intermediate is not probe.frames
+        self.states = TeacherStates(self._hidden_states(probe).shape[-1], model.frame_seconds, {})
 
     def inputs(self) -> dict[str, object]:
         """The hashes by which a run knows that it has the same teacher and recordings as before."""
@@ -189,11 +190,20 @@ class Teacher:
         return errors, True
 
     def _hear(self, encoded: Encoded) -> list[_Heard]:
-        states = (_hidden_states(encoded) * _LEVELS_PER_DEVIATION).round().clamp(-127, 127).to(torch.int8)
+        levels = self._hidden_states(encoded) * _LEVELS_PER_DEVIATION
+        states = levels.round().clamp(-127, 127).to(torch.int8)
         rows = zip(
             self._decoder.prepare(encoded), states.numpy(force=True), encoded.lengths.tolist(), strict=True
         )
         return [_Heard(prepared, row[:length].copy()) for prepared, row, length in rows]
+
+    def _hidden_states(self, encoded: Encoded) -> Tensor:
+        """An intermediate and the last layer side by side, [batch, frames, width].
+
+        Standardising them takes away what stays the same all through a clip, such as the voice and the room.
+        """
+        layers = [encoded.intermediate, encoded.frames] if self._has_intermediate else [encoded.frames]
+        return standardise(torch.cat(layers, -1).float(), encoded.lengths)
 
     @torch.no_grad()
     def _label(self, parts: Sequence[tuple[Window, _Heard]]) -> list[_Label]:
@@ -232,11 +242,3 @@ class Teacher:
     def _path(self, clip: Clip, cut: bool) -> Path:
         part = clip.offset, clip.duration, clip.channel, clip.is_utterance, cut
         return self._folder / f"{digest([self._fingerprint, self._sha256(clip.path), *part])}.safetensors"
-
-
-def _hidden_states(encoded: Encoded) -> Tensor:
-    """The middle and the last layer side by side, [batch, frames, width], standardised over each clip.
-
-    That takes away what stays the same all through a clip, which is mostly the voice and the room.
-    """
-    return standardise(torch.cat((encoded.intermediate, encoded.frames), -1).float(), encoded.lengths)

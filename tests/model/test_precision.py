@@ -11,11 +11,12 @@ from torch import nn
 
 import newaconf
 from newaconf.inference import Recognizer
-from newaconf.model import encode_in, pad, save_model, use_precision
+from newaconf.model import encode_in, load_model, pad, save_model, use_precision
 from newaconf.model.cpu_kernels import SubsamplingConv2d
 from newaconf.model.low_precision import HAS_FAST_INT8, Linear, project
 from newaconf.utils.errors import UserError
 from tests.helpers import RATE, bursts, tiny_model
+from tests.w2v_berts import tiny_w2v_bert
 
 pytestmark = pytest.mark.skipif(not HAS_FAST_INT8, reason="the 8-bit kernels are for x86")
 
@@ -119,6 +120,16 @@ def test_a_clip_is_near_fp32_and_has_the_same_bits_in_any_batch(precision, shape
         assert torch.equal(found, encode_in(precision, model, [clips[row]]).frames[0, :length])
         if length:
             assert_near(found, exact.frames[row, :length], 0.03)
+
+
+@torch.no_grad()
+def test_clips_that_are_encoded_one_by_one_keep_their_intermediate_frames(tmp_path):
+    released = load_model(tiny_w2v_bert(tmp_path))
+    model = released.adapted(tiny_model().tokenizer, released.text, ["ctc"], None).eval()
+    clips = list(map(torch.from_numpy, CLIPS[-2:]))
+    together, alone = encode_in("int8", model, clips), model(*pad(clips[:1], model.device))
+    assert torch.equal(together.intermediate[0, : alone.lengths[0]], alone.intermediate[0])
+    assert not torch.equal(alone.intermediate, alone.frames)
 
 
 def test_cores_share_the_batches_and_leave_the_thread_count_alone(three_threads):
