@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +20,8 @@ logger = logging.getLogger(__name__)
 MIN_LAYER_PASSES = 100_000
 _MIN_SECONDS_LEFT = 300
 _BACKEND = "inductor"
+# With the first, Inductor would tie the graph to one shape, and with the second, to a range of sizes.
+_OPTIONS: dict[str, Any] = {"layout_optimization": False, "triton.mix_order_reduction": False}
 _MAX_GRAPHS = 4  # One should serve for all shapes. If torch wants more than this, the rest run uncompiled.
 _NEEDLESS_ADVICE = "TensorFloat32 tensor cores|Torchinductor does not support code generation for complex"
 
@@ -68,7 +71,7 @@ class LayerCompiler:
         if not self._compiled:
             logger.info("Compiling the Conformer layer, which takes a minute or two the first time.")
             warnings.filterwarnings("ignore", _NEEDLESS_ADVICE)
-            self._compiled = torch.compile(ConformerLayer.forward, backend=_BACKEND)
+            self._compiled = torch.compile(ConformerLayer.forward, backend=_BACKEND, options=_OPTIONS)
         for tensor, axes in ((x, [0, 1]), (padding, [0, 1]), (positions, [0 if positions.ndim == 2 else 1])):
-            torch._dynamo.maybe_mark_dynamic(tensor, axes)
+            torch._dynamo.mark_dynamic(tensor, axes)  # A graph for one shape is then an error.
         return self._compiled(layer, x, positions, padding)
