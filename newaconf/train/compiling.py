@@ -69,9 +69,18 @@ class LayerCompiler:
         if 1 in x.shape or not x.requires_grad:
             return ConformerLayer.forward(layer, x, positions, padding)
         if not self._compiled:
-            logger.info("Compiling the Conformer layer, which takes a minute or two the first time.")
-            warnings.filterwarnings("ignore", _NEEDLESS_ADVICE)
-            self._compiled = torch.compile(ConformerLayer.forward, backend=_BACKEND, options=_OPTIONS)
+            self._compiled = _compile_layer()
         for tensor, axes in ((x, [0, 1]), (padding, [0, 1]), (positions, [0 if positions.ndim == 2 else 1])):
             torch._dynamo.mark_dynamic(tensor, axes)  # A graph for one shape is then an error.
         return self._compiled(layer, x, positions, padding)
+
+
+def _compile_layer() -> Callable[..., Tensor]:
+    logger.info("Compiling the Conformer layer, which can take a minute or two.")
+    warnings.filterwarnings("ignore", _NEEDLESS_ADVICE)
+    if _BACKEND == "inductor":
+        from torch._inductor.lowering import make_fallback  # It takes seconds to load.
+
+        # Inductor ends up calling torch's own kernel for this, but in 2.14 it fixes the length on the way.
+        make_fallback(torch.ops.aten.convolution_backward.default, warn=False, override_decomp=True)
+    return torch.compile(ConformerLayer.forward, backend=_BACKEND, options=_OPTIONS)

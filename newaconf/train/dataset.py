@@ -291,17 +291,19 @@ class AudioDataset(Dataset):
 
 
 def collate(items: Sequence[tuple[Tensor, Targets]], device: torch.device, *, cached: bool) -> Batch:
-    """Pad items into a batch on the host, from which `device` will take it.
-
-    For a GPU the length is rounded up, since cuDNN and cuFFT make a plan for each shape that is new to them.
-    """
+    """Pad items into a batch on the host, from which `device` will take it."""
     time = max(len(inputs) for inputs, _ in items)
     if device.type != "cpu":
-        time += -time % (1 << max(time.bit_length() - _BUCKET_BITS, 0))
+        time = bucket_length(time)
     pieces, pinned = max(len(targets) for _, targets in items), device.type == "cuda"
     inputs, lengths = _pad([inputs.numpy() for inputs, _ in items], time, pinned)
     targets, target_lengths = _pad([targets.astype(np.int64) for _, targets in items], pieces, pinned)
     return Batch(inputs, lengths, targets, target_lengths, cached)
+
+
+def bucket_length(length: int) -> int:
+    """Round up to one of a few lengths, since cuDNN and cuFFT make a plan for each shape that is new."""
+    return length + -length % (1 << max(length.bit_length() - _BUCKET_BITS, 0))
 
 
 def _pad(sequences: Sequence[np.ndarray], time: int, pinned: bool) -> tuple[Tensor, Tensor]:

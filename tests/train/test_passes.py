@@ -11,8 +11,8 @@ import torch
 from torch._dynamo.utils import counters
 
 from newaconf.model import TransducerConfig, exact_float32, load_model
-from newaconf.train import FreezeConfig, MicroBatches, OptimizerConfig, TrainConfig, TrainStep
-from newaconf.train.compiling import LayerCompiler, learning_layers
+from newaconf.train import FreezeConfig, MicroBatches, OptimizerConfig, Processes, TrainConfig, TrainStep
+from newaconf.train.compiling import LayerCompiler, learning_layers, repays_compiling
 from newaconf.train.dataset import collate
 from newaconf.train.merging import merge_batches, seconds_that_fit
 from tests.helpers import DEVICES, noise, read_jsonl, tiny_model
@@ -79,7 +79,7 @@ def test_a_pass_may_take_half_of_the_memory_that_the_optimizer_will_leave(monkey
     assert seconds_that_fit(lambda: None, 10, parameters=10, device=torch.device("cuda")) == seconds
 
 
-def test_a_run_that_merges_is_the_same_run_and_resumes_with_other_memory(train, work, monkeypatch):
+def test_a_run_that_merges_and_compiles_is_the_same_and_resumes_with_other_memory(train, work, monkeypatch):
     settings = ["dropout=0", "spec_augment={frequency_masks: 0, time_masks: 0}", "batch_seconds=99"]
     options = [f"--set={each}" for each in (*settings, "epochs=2", "batch_clips=2", "accumulate=4")]
     train(*options, out="plain")
@@ -94,14 +94,40 @@ def test_a_run_that_merges_is_the_same_run_and_resumes_with_other_memory(train, 
         return step(self, batches, rate)
 
     monkeypatch.setattr("newaconf.train.trainer.seconds_that_fit", measure)
+
+    def compiled(layer, x, *inputs):
+        compiled_clips.add(len(x))
+        return type(layer).forward(layer, x, *inputs)
+
+    compiled_clips = set()
+    monkeypatch.setattr(torch, "compile", lambda *_, **__: compiled)
+    monkeypatch.setattr("newaconf.train.compiling._BACKEND", "eager")
+    monkeypatch.setattr("newaconf.train.trainer.repays_compiling", lambda *_: True)
     monkeypatch.setattr(TrainStep, "__call__", record)
     for hours in (0, 0, 1):
         train(*options, "--max-hours", hours)
     assert merged == [[4], [1, 1], [4], [2]]
+    assert compiled_clips == {8, 2, 4}
     plain, found = (
         [row["loss"] for row in read_jsonl(work / run / "metrics.jsonl")] for run in ("plain", "exp")
     )
     assert found == pytest.approx(plain, rel=1e-4)
+
+
+@pytest.mark.gpu
+def test_a_gpu_has_room_to_merge_a_tiny_models_batches(train, monkeypatch):
+    passes, step = [], TrainStep.__call__
+
+    def record(self, batches, rate):
+        passes.append(len(batches.mine))
+        return step(self, batches, rate)
+
+    monkeypatch.setattr(TrainStep, "__call__", record)
+    assert (
+        train("--set=batch_clips=2", "--set=accumulate=3", "--set=batch_seconds=99", device="cuda").status
+        == 0
+    )
+    assert set(passes) == {1}
 
 
 # Rounded lengths
@@ -203,6 +229,7 @@ def test_a_failure_of_the_compiler_costs_neither_the_run_nor_the_step(monkeypatc
             output.register_hook(fail) if where == "backward" else fail()
         return output
 
+    monkeypatch.setattr("newaconf.train.compiling._BACKEND", "eager")
     monkeypatch.setattr(torch, "compile", lambda *_, **__: fail() if where == "compile" else compiled)
     steps = make_train_step(tiny_model(), EXACT), compiled_step(tiny_model())
     with caplog.at_level(logging.WARNING):
@@ -210,6 +237,20 @@ def test_a_failure_of_the_compiler_costs_neither_the_run_nor_the_step(monkeypatc
     torch.testing.assert_close(*losses, atol=0, rtol=0)
     torch.testing.assert_close(*(step.state_dict()["model"] for step in steps), atol=0, rtol=0)
     assert caplog.text.count("Cannot find a working triton") == 1
+
+
+@pytest.mark.parametrize(
+    ("device", "count", "layer_passes", "seconds_left", "repays"),
+    [
+        ("cuda", 1, 1e6, 3600, True),
+        ("cuda", 1, 1e4, 3600, False),
+        ("cuda", 1, 1e6, 0, False),
+        ("cuda", 2, 1e6, 3600, False),
+        ("cpu", 1, 1e6, 3600, False),
+    ],
+)
+def test_only_a_long_run_on_one_gpu_compiles(device, count, layer_passes, seconds_left, repays):
+    assert repays_compiling(Processes(torch.device(device), 0, count), layer_passes, seconds_left) is repays
 
 
 # Counting
