@@ -82,6 +82,10 @@ TRICKS = {
     "dropout": (patch.object(cpu_kernels.Dropout, "forward", nn.Dropout.forward), [TRAIN_SMALL, TRAIN_LARGE]),
     "attention": (patch.object(conformer, "biased_attention", torch_attention), [TRAIN_LARGE]),
     "subsampling": (patch.object(cpu_kernels.SubsamplingConv2d, "forward", nn.Conv2d.forward), [TRAIN_LARGE]),
+    "by-clip": (
+        patch.object(conformer, "is_quicker_by_clip", lambda *_: False),
+        [TRAIN_LARGE, ENCODE_CONFORMER],
+    ),
     "int8": (patch.object(w2v_bert, "HAS_INT8", False), [ENCODE_W2V_BERT]),
     "huge-pages": (None, [TRAIN_SMALL, TRAIN_LARGE, ENCODE_CONFORMER]),
 }

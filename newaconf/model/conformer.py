@@ -15,7 +15,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
-from newaconf.model.cpu_kernels import Dropout, SubsamplingConv2d, biased_attention
+from newaconf.model.cpu_kernels import Dropout, SubsamplingConv2d, biased_attention, is_quicker_by_clip
 from newaconf.model.low_precision import Linear, derived, project
 from newaconf.model.padding import Encoded, Length, Padding, by_clip, pad, padding_mask
 from newaconf.model.weights import MAX_HEADS, MAX_LAYERS
@@ -100,7 +100,7 @@ class Subsampler(nn.Module):
     def __init__(self, config: EncoderConfig, mels: int) -> None:
         super().__init__()
         self.factor = config.subsampling_factor
-        channels = config.subsampling_channels
+        self.channels = channels = config.subsampling_channels
         self.stages = nn.ModuleList([SubsamplingConv2d(1, channels)])
         for _ in range(int(math.log2(self.factor)) - 1):
             if config.depthwise_subsampling:
@@ -115,6 +115,19 @@ class Subsampler(nn.Module):
 
     def forward(self, features: Tensor, lengths: Tensor | None) -> Tensor:
         """From [batch, frames, mels] to [batch, frames / factor, width]. No `lengths` means no padding."""
+        if lengths is not None and is_quicker_by_clip(features, self.channels):
+            return self._clip_by_clip(features, lengths.tolist())
+        return self.output(self._convolve(features, lengths))
+
+    def _clip_by_clip(self, features: Tensor, lengths: Sequence[int]) -> Tensor:
+        clips = zip(features, lengths, strict=True)
+        convolved = [self._convolve(clip[None, : max(length, 1)], None)[0] for clip, length in clips]
+        projected = self.output(torch.cat(convolved)).split([len(each) for each in convolved])
+        frames = self.frame_count(features.shape[1])
+        return torch.stack([functional.pad(each, (0, 0, 0, frames - len(each))) for each in projected])
+
+    def _convolve(self, features: Tensor, lengths: Tensor | None) -> Tensor:
+        """From [batch, frames, mels] to [batch, frames / factor, channels * mels / factor]."""
         # Zeroed, the padding is what a convolution would add to the clip alone.
         if lengths is not None:
             features = features.masked_fill(padding_mask(lengths, features.shape[1])[..., None], 0)
@@ -125,7 +138,7 @@ class Subsampler(nn.Module):
                 lengths = (lengths + 1) // 2
                 x.masked_fill_(padding_mask(lengths, x.shape[2])[:, None, :, None], 0)
             x.relu_()
-        return self.output(x.transpose(1, 2).flatten(2))
+        return x.transpose(1, 2).flatten(2)
 
 
 class ConformerLayer(nn.Module):

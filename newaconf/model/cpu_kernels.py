@@ -55,9 +55,14 @@ def biased_attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, dr
     return functional.scaled_dot_product_attention(query, key, value, bias, probability)
 
 
-# The gradient of the subsampling convolution
+# The subsampling convolutions
 
-_MIN_CHANNELS = 128  # With fewer, torch's own gradient is the faster.
+_MIN_CHANNELS = 128  # With fewer, torch's own gradient is the faster, and a whole batch fits in the cache.
+
+
+def is_quicker_by_clip(features: Tensor, channels: int) -> bool:
+    """Whether to convolve each clip alone. It then needs no padding, and its channels stay in the cache."""
+    return channels >= _MIN_CHANNELS and features.is_cpu and not torch.compiler.is_compiling()
 
 
 class SubsamplingConv2d(nn.Conv2d):

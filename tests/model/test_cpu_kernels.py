@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 
+from newaconf.model import EncoderConfig, conformer, padding_mask
 from newaconf.model.cpu_kernels import Dropout, SubsamplingConv2d
 
 
@@ -28,3 +29,18 @@ def test_the_subsampling_gradient_equals_torchs(frames, mels):
     assert ours.grad_fn.name() != torchs.grad_fn.name()
     gradients = (torch.autograd.grad(y.sin().sum(), [x, *conv.parameters()]) for y in (ours, torchs))
     torch.testing.assert_close(*gradients)
+
+
+def test_subsampling_clip_by_clip_gives_the_batchs_frames_and_gradients(monkeypatch):
+    torch.manual_seed(0)
+    subsampler = conformer.Subsampler(EncoderConfig(width=8, subsampling_channels=128), mels=6).double()
+    features, lengths = torch.randn(4, 19, 6).double(), torch.tensor([0, 1, 10, 15])
+
+    def frames_and_gradients():
+        x = subsampler(features, lengths)
+        real = x[~padding_mask(subsampler.frame_count(lengths), x.shape[1])]
+        return x.shape, real, torch.autograd.grad(real.sin().sum(), [*subsampler.parameters()])
+
+    found = frames_and_gradients()
+    monkeypatch.setattr(conformer, "is_quicker_by_clip", lambda *_: False)
+    torch.testing.assert_close(found, frames_and_gradients())
