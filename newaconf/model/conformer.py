@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from newaconf.model.cpu_kernels import Dropout, SubsamplingConv2d, biased_attention, is_quicker_by_clip
-from newaconf.model.low_precision import Linear, derived, project
+from newaconf.model.low_precision import Linear, derived, norm_then_linear, project
 from newaconf.model.padding import Encoded, Length, Padding, by_clip, pad, padding_mask
 from newaconf.model.weights import MAX_HEADS, MAX_LAYERS
 from newaconf.utils import settings
@@ -170,7 +170,7 @@ class FeedForward(nn.Module):
         self.output = Linear(factor * width, width)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.output(self.dropout(functional.silu(self.expand(self.norm(x)))))
+        return self.output(self.dropout(functional.silu(norm_then_linear(x, self.norm, self.expand))))
 
 
 def position_encoding(config: EncoderConfig, frames: int, device: torch.device) -> Tensor:

@@ -75,13 +75,34 @@ def project(x: Tensor, *layers: Linear) -> Sequence[Tensor]:
     return _LINEARS[precision](x, layers).chunk(len(layers), -1)
 
 
+def norm_then_linear(x: Tensor, norm: nn.LayerNorm, linear: Linear) -> Tensor:
+    """`linear(norm(x))`, which in 8 bits is more accurate than the two in turn.
+
+    A trained norm makes a few channels far larger than the rest, and they would take up a frame's whole
+    range. So each channel's size is shared evenly with its weights, as in SmoothQuant (Xiao et al., 2023).
+    """
+    if current_precision() != "int8":
+        return linear(norm(x))
+
+    def balance() -> tuple[Tensor, Tensor, tuple[_Int8Weight, Tensor | None]]:
+        sizes = torch.hypot(norm.weight, norm.bias).clamp_(min=_MIN_PEAK)
+        factors = (linear.weight.norm(dim=0).clamp_(min=_MIN_PEAK) / sizes).sqrt_()
+        return norm.weight * factors, norm.bias * factors, _pack_linear(linear.weight / factors, linear.bias)
+
+    gain, shift, packed = derived([linear, norm], "balanced", balance)
+    return _int8_product(functional.layer_norm(x, norm.normalized_shape, gain, shift, norm.eps), *packed)
+
+
 def _bf16_linear(x: Tensor, layers: Sequence[Linear]) -> Tensor:
     weight, bias = derived(layers, "bf16", lambda: _round_to_bf16(*_joined(layers)))
     return functional.linear(x.detach().bfloat16(), weight, bias).float()
 
 
 def _int8_linear(x: Tensor, layers: Sequence[Linear]) -> Tensor:
-    weight, bias = derived(layers, "int8", lambda: _pack_linear(*_joined(layers)))
+    return _int8_product(x, *derived(layers, "int8", lambda: _pack_linear(*_joined(layers))))
+
+
+def _int8_product(x: Tensor, weight: "_Int8Weight", bias: Tensor | None) -> Tensor:
     rows = x.detach().reshape(-1, x.shape[-1]).float()
     peaks = torch.maximum(rows.amax(1, keepdim=True), rows.amin(1, keepdim=True).neg_()).clamp_(min=_MIN_PEAK)
     unsigned = _to_bytes(rows, peaks.reciprocal(), _MAX_INPUT, _INPUT_ZERO_POINT)
@@ -189,7 +210,9 @@ _entries: WeakKeyDictionary[nn.Module, _Entry] = WeakKeyDictionary()
 _making = threading.Lock()
 
 
-def derived(layers: Sequence[nn.Linear | nn.Conv2d], kind: str, make: Callable[[], Derived]) -> Derived:
+def derived(
+    layers: Sequence[nn.Linear | nn.Conv2d | nn.LayerNorm], kind: str, make: Callable[[], Derived]
+) -> Derived:
     """What `make` computes from the layers' parameters. It is kept until they or its `kind` change."""
     parameters = [each for layer in layers for each in (layer.weight, layer.bias) if each is not None]
     if not parameters[0].is_cpu:  # A GPU would take longer to check the stamps.

@@ -13,7 +13,7 @@ import newaconf
 from newaconf.inference import Recognizer
 from newaconf.model import encode_in, load_model, pad, save_model, use_precision
 from newaconf.model.cpu_kernels import SubsamplingConv2d
-from newaconf.model.low_precision import HAS_FAST_INT8, Linear, project
+from newaconf.model.low_precision import HAS_FAST_INT8, Linear, norm_then_linear, project
 from newaconf.utils.errors import UserError
 from tests.helpers import RATE, bursts, tiny_model
 from tests.w2v_berts import tiny_w2v_bert
@@ -68,6 +68,15 @@ def test_int8_is_the_arithmetic_of_integers_for_one_layer_or_several():
         expected = rounded(x, 127) @ rounded(layer.weight, 63).T + layer.bias
         torch.testing.assert_close(together, expected)
         assert torch.equal(run_in("int8", layer, x), together)
+
+
+@torch.no_grad()
+def test_a_channel_that_a_norm_makes_huge_blurs_no_other():
+    norm, linear, x = nn.LayerNorm(64), Linear(64, 8), torch.randn(20, 64)
+    run_in("int8", norm_then_linear, x, norm, linear)
+    norm.weight[:3] = torch.tensor([300.0, 0.0, 1.0])
+    linear.weight[:, :3] *= torch.tensor([1 / 300, 1.0, 0.0])
+    assert_near(run_in("int8", norm_then_linear, x, norm, linear), linear(norm(x)), 0.02)
 
 
 @pytest.mark.parametrize("precision", LOWER)
