@@ -1,7 +1,7 @@
 """Encoding any amount of audio in bounded memory: a pool at a time, in batches of similar length."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
 
@@ -102,18 +102,8 @@ def map_pool(
     require(batch_size >= 1, "'batch_size' must be at least 1.")
     precision = precision or model.reference_precision
     segments = {position: item for position, item in enumerate(pool) if isinstance(item, AudioSegment)}
-    seconds = [len(segment.samples) / model.sample_rate for segment in segments.values()]
-    max_seconds, workers = _CPU_BATCH_SECONDS if model.device.type == "cpu" else _BATCH_SECONDS, 0
-    if runs_packed(model, precision):
-        workers = min(torch.get_num_threads(), math.ceil(_SECONDS_AT_ONCE / max([max_seconds, *seconds])))
-        max_seconds = min(max_seconds, sum(seconds) / workers)  # Even a little audio keeps each core busy.
-    positions = list(segments)
-    batches = [
-        [positions[index] for index in each] for each in sorted_batches(seconds, max_seconds, batch_size)
-    ]
-
-    if workers:
-        batches.reverse()  # The last to end are then the quickest, so no core waits long for another.
+    seconds = {position: len(segment.samples) / model.sample_rate for position, segment in segments.items()}
+    batches, cores = _plan_batches(model, precision, seconds, batch_size)
 
     @torch.no_grad()
     def results_of(batch: list[int]) -> dict[int, Result]:
@@ -124,11 +114,27 @@ def map_pool(
         return dict(zip((batch[row] for row in rows), function(encoded) if rows else (), strict=True))
 
     results: dict[int, Result] = {}
-    with inference_mode(model), map_on_cores(workers) as map_batches:
+    with inference_mode(model), map_on_cores(cores) as map_batches:
         for batch, own in zip(batches, map_batches(results_of, batches), strict=True):
             results.update(own)
             advance(sum(segments[position].share for position in batch))
     return results
+
+
+def _plan_batches(
+    model: AcousticModel, precision: Precision, seconds: Mapping[int, float], batch_size: int
+) -> tuple[list[list[int]], int]:
+    """Batches of the positions in `seconds`, and how many cores take one each. With 0, all share each."""
+    positions, lengths = list(seconds), list(seconds.values())
+    if runs_packed(model, precision):
+        longest_batch = max([_CPU_BATCH_SECONDS, *lengths])
+        cores = min(torch.get_num_threads(), math.ceil(_SECONDS_AT_ONCE / longest_batch))
+        # Even a little audio is spread over the cores. The shortest clips go last, so that none waits long.
+        batches = sorted_batches(lengths, min(_CPU_BATCH_SECONDS, sum(lengths) / cores), batch_size)[::-1]
+    else:
+        max_seconds = _CPU_BATCH_SECONDS if model.device.type == "cpu" else _BATCH_SECONDS
+        batches, cores = sorted_batches(lengths, max_seconds, batch_size), 0
+    return [[positions[index] for index in batch] for batch in batches], cores
 
 
 @contextmanager

@@ -16,7 +16,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from newaconf.model.cpu_kernels import Dropout, SubsamplingConv2d, biased_attention, is_quicker_by_clip
-from newaconf.model.low_precision import Linear, derived, norm_then_linear, project
+from newaconf.model.derived import derived
+from newaconf.model.low_precision import Linear, norm_then_linear, project
 from newaconf.model.padding import Encoded, Length, Padding, by_clip, pad, padding_mask
 from newaconf.model.weights import MAX_HEADS, MAX_LAYERS
 from newaconf.utils import settings

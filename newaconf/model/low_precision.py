@@ -8,19 +8,18 @@ The 8-bit products call oneDNN operators that torch does not document. Its publi
 """
 
 import platform
-import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, Literal, NamedTuple, TypeVar
-from weakref import WeakKeyDictionary
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from newaconf.model.derived import derived
+
 Precision = Literal["fp32", "int8", "bf16"]
-Derived = TypeVar("Derived")
 
 HAS_INT8 = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
 HAS_FAST_INT8 = HAS_INT8 and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
@@ -32,6 +31,12 @@ _MIN_PEAK = 1e-20
 _FLOAT_OUTPUT = 1.0, 0, torch.float32, "none", (), ""  # oneDNN's output has no scale and no activation.
 
 _precision: ContextVar[Precision | None] = ContextVar("precision", default=None)
+
+
+class _Int8Weight(NamedTuple):
+    values: Tensor  # [outputs, ...]
+    scales: Tensor  # [outputs]
+    zero_points: Tensor  # [outputs]
 
 
 @contextmanager
@@ -70,7 +75,7 @@ def replace_linears(layers: Iterable[nn.Module]) -> None:
 def project(x: Tensor, *layers: Linear) -> Sequence[Tensor]:
     """The output of each of several layers of one size. Below fp32, x is rounded and multiplied only once."""
     precision = current_precision()
-    if precision == "fp32":
+    if precision == "fp32" or not _are_plain(*layers):
         return [layer(x) for layer in layers]
     return _LINEARS[precision](x, layers).chunk(len(layers), -1)
 
@@ -81,7 +86,7 @@ def norm_then_linear(x: Tensor, norm: nn.LayerNorm, linear: Linear) -> Tensor:
     A trained norm makes a few channels far larger than the rest, and they would take up a frame's whole
     range. So each channel's size is shared evenly with its weights, as in SmoothQuant (Xiao et al., 2023).
     """
-    if current_precision() != "int8":
+    if current_precision() != "int8" or not _are_plain(linear):
         return linear(norm(x))
 
     def balance() -> tuple[Tensor, Tensor, tuple[_Int8Weight, Tensor | None]]:
@@ -93,6 +98,11 @@ def norm_then_linear(x: Tensor, norm: nn.LayerNorm, linear: Linear) -> Tensor:
     return _int8_product(functional.layer_norm(x, norm.normalized_shape, gain, shift, norm.eps), *packed)
 
 
+def _are_plain(*layers: nn.Module) -> bool:
+    """A layer that a user has wrapped, as with an adapter, does more than its weights say."""
+    return all(type(layer) is Linear for layer in layers)
+
+
 def _bf16_linear(x: Tensor, layers: Sequence[Linear]) -> Tensor:
     weight, bias = derived(layers, "bf16", lambda: _round_to_bf16(*_joined(layers)))
     return functional.linear(x.detach().bfloat16(), weight, bias).float()
@@ -102,7 +112,7 @@ def _int8_linear(x: Tensor, layers: Sequence[Linear]) -> Tensor:
     return _int8_product(x, *derived(layers, "int8", lambda: _pack_linear(*_joined(layers))))
 
 
-def _int8_product(x: Tensor, weight: "_Int8Weight", bias: Tensor | None) -> Tensor:
+def _int8_product(x: Tensor, weight: _Int8Weight, bias: Tensor | None) -> Tensor:
     rows = x.detach().reshape(-1, x.shape[-1]).float()
     peaks = torch.maximum(rows.amax(1, keepdim=True), rows.amin(1, keepdim=True).neg_()).clamp_(min=_MIN_PEAK)
     unsigned = _to_bytes(rows, peaks.reciprocal(), _MAX_INPUT, _INPUT_ZERO_POINT)
@@ -152,12 +162,6 @@ def _to_bytes(x: Tensor, scales: Tensor, largest: int, zero_point: int) -> Tenso
 # Rounded copies of the weights
 
 
-class _Int8Weight(NamedTuple):
-    values: Tensor  # [outputs, ...]
-    scales: Tensor  # [outputs]
-    zero_points: Tensor  # [outputs]
-
-
 def _joined(layers: Sequence[Linear]) -> tuple[Tensor, Tensor | None]:
     """The weight and the bias of one layer that has the outputs of all."""
     weight = torch.cat([layer.weight for layer in layers])
@@ -178,57 +182,3 @@ def _quantise(weight: Tensor) -> _Int8Weight:
     scales = rows.abs().amax(1).clamp_(min=_MIN_PEAK) / _MAX_WEIGHT
     values = (rows / scales[:, None]).round_().to(torch.int8).view(weight.shape)
     return _Int8Weight(values, scales, torch.zeros(len(scales), dtype=torch.long))
-
-
-class _Stamp:
-    """Tells whether a parameter has changed since the stamp was made."""
-
-    _SAMPLES = 16
-
-    def __init__(self, parameter: Tensor) -> None:
-        self._version = self._version_of(parameter)
-        # Fused optimizers and writes to `.data` do not raise the version, so a few values are watched too.
-        self._watched = parameter.detach().reshape(-1)[:: parameter.numel() // self._SAMPLES + 1]
-        self._values = self._watched.clone()
-
-    def matches(self, parameter: Tensor) -> bool:
-        return self._version_of(parameter) == self._version and torch.equal(self._watched, self._values)
-
-    @staticmethod
-    def _version_of(parameter: Tensor) -> tuple[int, int]:
-        return parameter.data_ptr(), 0 if parameter.is_inference() else parameter._version
-
-
-class _Entry(NamedTuple):
-    kind: str
-    stamps: list[_Stamp]
-    value: Any
-
-
-# These are kept outside the layers, since oneDNN's tensors can be neither copied nor pickled.
-_entries: WeakKeyDictionary[nn.Module, _Entry] = WeakKeyDictionary()
-_making = threading.Lock()
-
-
-def derived(
-    layers: Sequence[nn.Linear | nn.Conv2d | nn.LayerNorm], kind: str, make: Callable[[], Derived]
-) -> Derived:
-    """What `make` computes from the layers' parameters. It is kept until they or its `kind` change."""
-    parameters = [each for layer in layers for each in (layer.weight, layer.bias) if each is not None]
-    if not parameters[0].is_cpu:  # A GPU would take longer to check the stamps.
-        with torch.no_grad():
-            return make()
-
-    def current_entry() -> _Entry | None:
-        entry = _entries.get(layers[0])
-        is_same_kind = entry and entry.kind == kind and len(entry.stamps) == len(parameters)
-        return (
-            entry if entry and is_same_kind and all(map(_Stamp.matches, entry.stamps, parameters)) else None
-        )
-
-    if (entry := current_entry()) is None:
-        with _making, torch.no_grad():  # Threads that begin together make it only once.
-            entry = _entries[layers[0]] = current_entry() or _Entry(
-                kind, list(map(_Stamp, parameters)), make()
-            )
-    return entry.value

@@ -70,6 +70,12 @@ def test_int8_is_the_arithmetic_of_integers_for_one_layer_or_several():
         assert torch.equal(run_in("int8", layer, x), together)
 
 
+def test_a_layer_that_was_wrapped_is_still_called():
+    layers, x = [Linear(8, 8), nn.Sequential(Linear(8, 8), nn.ReLU())], torch.randn(3, 8)
+    assert run_in("int8", project, x, *layers)[1].min() == 0
+    assert run_in("int8", norm_then_linear, x, nn.LayerNorm(8), layers[1]).min() == 0
+
+
 @torch.no_grad()
 def test_a_channel_that_a_norm_makes_huge_blurs_no_other():
     norm, linear, x = nn.LayerNorm(64), Linear(64, 8), torch.randn(20, 64)
