@@ -119,7 +119,7 @@ def _int8_product(x: Tensor, weight: _Int8Weight, bias: Tensor | None) -> Tensor
     y = torch.ops.onednn.qlinear_pointwise.default(
         unsigned, 1.0, _INPUT_ZERO_POINT, *weight, None, *_FLOAT_OUTPUT
     )
-    y = y.mul_(peaks) if bias is None else torch.addcmul(bias, y, peaks, out=y)
+    y = y.mul_(peaks) if bias is None else torch.addcmul(bias.detach(), y, peaks, out=y)
     return y.view(*x.shape[:-1], y.shape[1])
 
 
