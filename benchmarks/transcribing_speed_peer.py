@@ -28,30 +28,37 @@ PIECES_PER_FRAME = 0.3  # About what read Nepali has, with 256 pieces.
 
 
 def indicconformer(nepconformer: EncDecCTCModelBPE, folder: Path) -> EncDecRNNTBPEModel:
-    kept = {name: nepconformer.cfg[name] for name in ("preprocessor", "encoder")}
+    kept = {name: OmegaConf.to_container(nepconformer.cfg[name]) for name in ("preprocessor", "encoder")}
     rest = {"sample_rate": 16_000, "tokenizer": {"dir": str(folder), "type": "bpe"}}
     config = OmegaConf.merge(kept, rest, OmegaConf.create(INDICCONFORMER))
     model = EncDecRNNTBPEModel(config).eval()
-    emit_as_in_speech(model, torch.from_numpy(soundfile.read(folder / "0.wav", dtype="float32")[0]))
+    clips = [soundfile.read(path, dtype="float32")[0] for path in sorted(folder.glob("*.wav"))[:8]]
+    shortest = min(map(len, clips))
+    emit_as_in_speech(model, torch.stack([torch.from_numpy(clip[:shortest]) for clip in clips]))
     return model
 
 
 @torch.no_grad()
-def emit_as_in_speech(model: EncDecRNNTBPEModel, clip: torch.Tensor) -> None:
+def emit_as_in_speech(model: EncDecRNNTBPEModel, clips: torch.Tensor) -> None:
     """Make a random RNN-T emit as many pieces as a trained one, since its time depends on their number."""
-    encoded, lengths = model(input_signal=clip[None], input_signal_length=torch.tensor([len(clip)]))
+    encoded, lengths = model(input_signal=clips, input_signal_length=torch.tensor(list(map(len, clips))))
+    # A predictor with a memory falls into loops that never end. Without one it takes just as long.
+    lstm = model.decoder.prediction.dec_rnn.lstm
+    lstm.weight_hh_l0.zero_()
+    lstm.bias_hh_l0.chunk(4)[1].fill_(-10)  # The forget gate.
     pieces = torch.randint(model.decoder.blank_idx, (1, 100))
     predicted, _ = model.decoder.predict(pieces, add_sos=False)
     # The frame and the pieces so far get an equal say in what comes next.
-    for layer, inputs in ((model.joint.enc, encoded[0].T), (model.joint.pred, predicted[0])):
+    for layer, inputs in ((model.joint.enc, encoded.mT.flatten(0, 1)), (model.joint.pred, predicted[0])):
         layer.weight /= layer(inputs).std(0)[:, None]
         layer.bias.copy_(-layer.weight @ inputs.mean(0))
-    biases, low, high = model.joint.joint_net[-1].bias, -10.0, 10.0
+    biases, low, high = model.joint.joint_net[-1].bias, 0.0, 4.0
     biases[model.tokenizer.unk_id] = -100
-    for _ in range(10):
+    for _ in range(8):
         biases[-1] = middle = (low + high) / 2
-        (found,) = model.decoding.rnnt_decoder_predictions_tensor(encoded, lengths)
-        low, high = (middle, high) if len(found.y_sequence) > PIECES_PER_FRAME * lengths else (low, middle)
+        found = model.decoding.rnnt_decoder_predictions_tensor(encoded, lengths)
+        emits_too_many = sum(len(each.y_sequence) for each in found) > PIECES_PER_FRAME * lengths.sum()
+        low, high = (middle, high) if emits_too_many else (low, middle)
 
 
 def main(checkpoint: Path, folder: Path, size: str, device: str, runs: int) -> None:

@@ -164,6 +164,8 @@ def _to_bytes(x: Tensor, scales: Tensor, largest: int, zero_point: int) -> Tenso
 
 def _joined(layers: Sequence[Linear]) -> tuple[Tensor, Tensor | None]:
     """The weight and the bias of one layer that has the outputs of all."""
+    if len(layers) == 1:
+        return layers[0].weight, layers[0].bias
     weight = torch.cat([layer.weight for layer in layers])
     return weight, None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
 
