@@ -129,12 +129,24 @@ def _plan_batches(
     if runs_packed(model, precision):
         longest_batch = max([_CPU_BATCH_SECONDS, *lengths])
         cores = min(torch.get_num_threads(), math.ceil(_SECONDS_AT_ONCE / longest_batch))
-        # Even a little audio is spread over the cores. The shortest clips go last, so that none waits long.
-        batches = sorted_batches(lengths, min(_CPU_BATCH_SECONDS, sum(lengths) / cores), batch_size)[::-1]
+        batches = _shrinking_batches(lengths, cores, batch_size)
     else:
         max_seconds = _CPU_BATCH_SECONDS if model.device.type == "cpu" else _BATCH_SECONDS
         batches, cores = sorted_batches(lengths, max_seconds, batch_size), 0
     return [[positions[index] for index in batch] for batch in batches], cores
+
+
+def _shrinking_batches(seconds: Sequence[float], cores: int, batch_size: int) -> list[list[int]]:
+    """Batches of indexes into `seconds` that shrink towards the end, so that all cores finish together."""
+    batches: list[list[int]] = []
+    left, room = sum(seconds), 0.0
+    for index in sorted(range(len(seconds)), key=seconds.__getitem__, reverse=True):
+        if not batches or seconds[index] > room or len(batches[-1]) == batch_size:
+            batches.append([])
+            room = min(_CPU_BATCH_SECONDS, left / (2 * cores - 1))
+        batches[-1].append(index)
+        left, room = left - seconds[index], room - seconds[index]
+    return batches
 
 
 @contextmanager
