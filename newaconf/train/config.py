@@ -128,9 +128,7 @@ class TrainConfig:
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     dropout: ShareBelowOne = 0.1
     intermediate_ctc_weight: ShareBelowOne = 0.0
-    teacher_weight: NonNegativeFloat = (
-        10.0  # In distillation, of the error in predicting the teacher's states.
-    )
+    teacher_weight: NonNegativeFloat = 10.0  # Of a student's error in predicting its teacher's states.
     tokenizer_type: TokenizerType = "bpe"  # For a run that has to learn its tokenizer.
     keep_tokenizer: bool = False
     replace_foreign_tokenizer: bool = True

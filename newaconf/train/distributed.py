@@ -1,4 +1,4 @@
-"""Training in several processes, each with a GPU of its own. The first of them writes every file."""
+"""Training in several processes, each with a GPU of its own. The first of them writes the run's files."""
 
 import warnings
 from collections.abc import Callable, Sequence

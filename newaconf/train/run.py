@@ -21,7 +21,14 @@ from newaconf.port import locate, open_model
 from newaconf.train.checkpoints import Checkpointer
 from newaconf.train.config import TrainConfig, TrainedHeads, load_config
 from newaconf.train.curves import Dashboard, check_dashboard_installed, open_dashboard
-from newaconf.train.dataset import AudioStore, Manifests, SkipReason, TrainingData, load_training_data
+from newaconf.train.dataset import (
+    AudioStore,
+    Manifests,
+    SkippedClip,
+    SkipReason,
+    TrainingData,
+    load_training_data,
+)
 from newaconf.train.distributed import Processes, run_in_processes
 from newaconf.train.rnnt_loss import check_torchaudio
 from newaconf.train.run_folder import RunFolder, RunIdentity, RunSummary
@@ -125,6 +132,7 @@ def distill(
     *,
     lm: StrPath | None = None,
     exclude: StrPaths = (),
+    language: str | None = None,
     **options: Any,
 ) -> TrainResult:
     """Train a small, fast student from a `teacher`, as `newaconf distill` does. The same call resumes.
@@ -135,6 +143,7 @@ def distill(
         lm: A language model with which the teacher transcribes them.
         exclude: Manifests whose speech must not be learnt from, though the recordings may hold it.
             `dev`, and a `test.jsonl` beside it, are always excluded.
+        language: The language of a multilingual `teacher` or `init` that is not loaded yet.
 
     The other arguments are those of `train`. Without `init`, the student is a new Conformer.
     """
@@ -142,8 +151,14 @@ def distill(
     excluded = as_paths(exclude) + ([test] if test.is_file() else [])
     with _as_source(teacher) as source:
         assert source is not None
-        teaching = Teaching(source, None if lm is None else Path(lm), as_paths(recordings), excluded)
-        return finetune(train, dev, out, config, teaching=teaching, **options)
+        teaching = Teaching(
+            teacher=source,
+            language=None if isinstance(teacher, Recognizer) else language,
+            lm=None if lm is None else Path(lm),
+            recordings=as_paths(recordings),
+            exclude=excluded,
+        )
+        return finetune(train, dev, out, config, language=language, teaching=teaching, **options)
 
 
 @dataclass(frozen=True)
@@ -190,7 +205,7 @@ def _run(request: _Request, processes: Processes) -> RunSummary:
     }
     texts, teacher = [utterance.text for utterance in manifests.train], None
     if request.teaching:
-        teacher = Teacher(request.teaching, request.language, folder.teacher, processes)
+        teacher = Teacher(request.teaching, folder.teacher, processes)
         inputs |= teacher.inputs()
         texts.append(teacher.alphabet)
     wanted = RunIdentity(config, defaults, inputs)
@@ -222,13 +237,18 @@ def _run(request: _Request, processes: Processes) -> RunSummary:
         logger.info("Starting from %s.", "scratch" if init is None else init)
         audio = stack.enter_context(AudioStore(task.model.sample_rate))
         data = load_training_data(manifests, task, audio)
+        _report_skipped(data.skipped, request.dev)
         _check_usable(data, request.dev, processes)
         if teacher:
-            if not teacher.teach(data, manifests, task, request.deadline):
+            if not (taught := teacher.teach(data, manifests, task, request.deadline)):
                 logger.warning(
                     "Stopped at the time limit, before the teacher had finished. Run again to resume."
                 )
                 return RunSummary.before_training(describe_device(processes.device), len(data.skipped))
+            labelled, unusable = taught
+            _report_skipped(unusable, request.dev)
+            data.train += labelled
+            data.skipped += unusable
             task.configure(with_student_epochs(task.config, data))
         task.record_training_clips(example.clip for example in data.train)
 
@@ -313,20 +333,20 @@ def _tokenizer_hash(model: AcousticModel) -> str | None:
     return hashlib.sha256("\n".join(model.tokenizer.pieces).encode()).hexdigest()
 
 
-def _check_usable(data: TrainingData, dev: Path, processes: Processes) -> None:
-    """Report the clips that were skipped, and refuse to go on if too few are left."""
-    for clip in data.skipped[:_MAX_SKIPPED_CLIPS_SHOWN]:
+def _report_skipped(skipped: Sequence[SkippedClip], dev: Path) -> None:
+    for clip in skipped[:_MAX_SKIPPED_CLIPS_SHOWN]:
         logger.warning("%s", clip.error)
-    if data.skipped:
-        logger.warning(
-            "%d clips cannot be used; unused.jsonl in the run's folder lists them.", len(data.skipped)
-        )
-    reasons = [clip.reason for clip in data.skipped]
-    if shared := reasons.count(SkipReason.IN_DEV):
+    if skipped:
+        logger.warning("%d clips cannot be used; unused.jsonl in the run's folder lists them.", len(skipped))
+    if shared := sum(clip.reason is SkipReason.IN_DEV for clip in skipped):
         logger.warning("Leaving out %d training clips that share audio with %s.", shared, dev)
+
+
+def _check_usable(data: TrainingData, dev: Path, processes: Processes) -> None:
+    """Refuse to go on if too few clips are left."""
     if not data.train:
         raise UserError("No training clip can be trained on, for the reasons above.")
-    if not data.dev and SkipReason.TRAINED_ON in reasons:
+    if not data.dev and any(clip.reason is SkipReason.TRAINED_ON for clip in data.skipped):
         raise UserError(
             f"The model to fine-tune or learn from was trained on all of {dev}. "
             "Give --dev speech that is new to it."

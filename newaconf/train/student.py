@@ -31,7 +31,9 @@ class DistillationTask(CtcTask):
     def __init__(self, model: CtcModel, config: TrainConfig, states: TeacherStates) -> None:
         super().__init__(model, config)
         self.states = states
-        self.projection = nn.Linear(model.parts.width, states.width)
+        # A w2v-BERT's frames come from layers that are narrower than its encoder.
+        width = model.ctc_head.in_features if model.ctc_head else model.parts.width
+        self.projection = nn.Linear(width, states.width)
 
     @classmethod
     def of(cls, task: Task, teacher: Teacher) -> Self:

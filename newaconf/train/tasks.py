@@ -54,9 +54,7 @@ class Batch(NamedTuple):
     target_lengths: Tensor  # [batch]
     cached: bool = False
     merged: int = 1  # It holds this many batches of one size, each with its own batch-norm statistics.
-    teacher_states: Tensor | None = (
-        None  # In distillation, [batch, frames, width]. Zero where there are none.
-    )
+    teacher_states: Tensor | None = None  # A student's [batch, frames, width], or zero where it has none.
 
 
 class Task(nn.Module, ABC):

@@ -3,13 +3,10 @@
 import json
 import logging
 import time
-from collections import ChainMap
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import compress
-from operator import not_
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,7 +16,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from newaconf.audio import AudioError, Clip
+from newaconf.audio import AudioError, Clip, estimate_seconds
 from newaconf.audio.segmentation import Window
 from newaconf.data import (
     Utterance,
@@ -29,15 +26,16 @@ from newaconf.data import (
     gather_utterances,
     overlapping,
     read_manifest,
+    sorted_batches,
 )
 from newaconf.decode import Decoder, GreedyDecoder
 from newaconf.inference import digest, load, map_encoded, map_speech
 from newaconf.model import CtcModel, Encoded, pad, standardise
-from newaconf.text import UNKNOWN, WORD_START
-from newaconf.train.dataset import Manifests, SkippedClip, TrainingData, load_training_data
+from newaconf.text import TAG, WORD_START
+from newaconf.train.dataset import Example, Manifests, SkippedClip, TrainingData, load_training_data
 from newaconf.train.distributed import Processes
 from newaconf.train.tasks import Task
-from newaconf.utils.errors import UserError
+from newaconf.utils.errors import UserError, first_few, require
 from newaconf.utils.files import StrPath, file_sha256, remove_partial_files, write_atomically
 
 logger = logging.getLogger(__name__)
@@ -45,6 +43,7 @@ logger = logging.getLogger(__name__)
 _Label = tuple[float, float, str]  # A segment's start and end in its recording, and its transcript.
 
 _LEVELS_PER_DEVIATION = 24  # States are stored in 8 bits, which then reach five deviations.
+_SECONDS_AT_ONCE = 600.0  # Short clips are heard together, and the time limit is checked between such parts.
 
 
 class _Heard(NamedTuple):
@@ -71,7 +70,7 @@ class TeacherStates:
             with safetensors.safe_open(path, "numpy") as stored:
                 return stored.get_tensor(name) / np.float32(_LEVELS_PER_DEVIATION)
         except (OSError, safetensors.SafetensorError):
-            raise UserError(f"{path} has gone. Run again to resume.") from None
+            raise _has_gone(path) from None
 
 
 @dataclass(frozen=True)
@@ -79,6 +78,7 @@ class Teaching:
     """What `distill` adds to a training run: the teacher, what it is to label, and what it is not."""
 
     teacher: StrPath
+    language: str | None
     lm: Path | None
     recordings: list[Path]
     exclude: list[Path]
@@ -91,18 +91,21 @@ class Teacher:
     killed or moved does not hear it again.
     """
 
-    def __init__(self, teaching: Teaching, language: str | None, folder: Path, processes: Processes) -> None:
-        self.recordings = gather_utterances(teaching.recordings, Path())
+    def __init__(self, teaching: Teaching, folder: Path, processes: Processes) -> None:
+        for path in teaching.recordings:
+            require(path.exists(), f"Cannot find {path}. Give audio files, folders of them or manifests.")
+        self._recordings = gather_utterances(teaching.recordings, Path())
         self._excluded = [
             each.clip for path in teaching.exclude for each in read_manifest(path, require_text=False)
         ]
-        recognizer = load(teaching.teacher, language=language, device=str(processes.device))
+        recognizer = load(teaching.teacher, language=teaching.language, device=str(processes.device))
         self.model = model = recognizer.model.as_a(CtcModel, "Teaching")
         search = recognizer.beam_search(teaching.lm) if teaching.lm else None
         self._decoder: Decoder = search or GreedyDecoder(model, model.default_head)
-        fusion = teaching.lm and search and (file_sha256(teaching.lm), repr(search.settings))
+        fusion = (file_sha256(teaching.lm), repr(search.settings)) if teaching.lm and search else None
         self._fingerprint = digest([model.fingerprint(), model.tokenizer.pieces, model.default_head, fusion])
         self._folder, self._processes, self._sha256 = folder, processes, cache(file_sha256)
+        self._has_stored = False
         with torch.no_grad():
             probe = model(*pad([torch.zeros(model.sample_rate)], model.device))
         self._has_intermediate = probe.intermediate is not probe.frames
@@ -112,82 +115,89 @@ class Teacher:
         """The hashes by which a run knows that it has the same teacher and recordings as before."""
         return {
             "teacher or its language model": self._fingerprint,
-            "untranscribed recordings": fingerprint(self.recordings),
+            "untranscribed recordings": fingerprint(self._recordings),
             "excluded clips": fingerprint([Utterance(clip) for clip in self._excluded]),
         }
 
     @property
     def alphabet(self) -> str:
         """The characters that its labels may have, as a text."""
-        return " ".join(sorted(set("".join(set(self.model.tokenizer.pieces) - {UNKNOWN})) - {WORD_START}))
+        spoken = (piece for piece in self.model.tokenizer.pieces if not TAG.fullmatch(piece))
+        return " ".join(sorted(set("".join(spoken)) - {WORD_START}))
 
-    def teach(self, data: TrainingData, manifests: Manifests, task: Task, deadline: float) -> bool:
-        """Add the speech of the recordings to `data`, with labels. Return False if time runs out first.
+    def teach(
+        self, data: TrainingData, manifests: Manifests, task: Task, deadline: float
+    ) -> tuple[list[Example], list[SkippedClip]] | None:
+        """Return the recordings' speech with labels, and what cannot be used. None means that time ran out.
 
         Speech that is in one of the manifests, or excluded, gets no label.
         """
         taken = [*(each.clip for each in (*manifests.train, *manifests.dev)), *self._excluded]
-        whole_files = [clip for clip in taken if clip == Clip(clip.path)]
-        are_taken = overlapping([each.clip for each in self.recordings], whole_files)
-        recordings = [each for each, is_taken in zip(self.recordings, are_taken, strict=True) if not is_taken]
-        transcribed = [example.clip for example in data.train]
+        recordings = _outside(self._recordings, [clip for clip in taken if clip == Clip(clip.path)])
+        transcribed = list(dict.fromkeys(example.clip for example in data.train))
+        untranscribed = list(dict.fromkeys(each.clip for each in recordings))
 
         self._processes.on_first(lambda: remove_partial_files(self._folder))
         errors: dict[Clip, str] = {}
-        for clips, cut in ((transcribed, False), ([each.clip for each in recordings], True)):
-            outcomes = self._processes.gather(self._hear_missing(clips, cut, deadline))
-            if not all(has_finished for _, has_finished in outcomes):
-                return False
-            errors.update(ChainMap(*(their_errors for their_errors, _ in outcomes)))
+        for clips, cut in ((transcribed, False), (untranscribed, True)):
+            for their_errors in self._processes.gather(self._hear_missing(clips, cut, deadline)):
+                if their_errors is None:
+                    return None
+                errors |= their_errors
         for clip in set(transcribed) - set(errors):
             self.states.places[clip] = self._path(clip, cut=False), "0"
-        data.skipped += [
-            SkippedClip(each, "train", errors[each.clip]) for each in recordings if each.clip in errors
-        ]
+        failed = [SkippedClip(each, "train", errors[each.clip]) for each in recordings if each.clip in errors]
 
-        segments = self._segments([each.clip for each in recordings if each.clip not in errors])
-        new = list(compress(segments, map(not_, overlapping([each.clip for each in segments], taken))))
+        segments = self._segments([clip for clip in untranscribed if clip not in errors])
+        new = _outside(segments, taken)
         labelled = [each for each in new if len(task.targets(each.text))]
         logger.info(
             "The teacher has labelled %d segments (%.2f h). Left out: %d that are transcribed or held out, "
             "and %d in which it heard no word.",
             len(labelled),
             sum(each.duration or 0 for each in labelled) / 3600,
-            sum(are_taken) + len(segments) - len(new),
+            len(self._recordings) - len(recordings) + len(segments) - len(new),
             len(new) - len(labelled),
         )
-        more = load_training_data(manifests._replace(train=labelled), task, data.audio)
-        data.train += more.train
-        data.skipped += [each for each in more.skipped if each.split == "train"]
-        return True
+        more = load_training_data(Manifests(labelled, manifests.dev, noise=[]), task, data.audio)
+        if not more.train:
+            logger.warning("The recordings add nothing. The student learns only from the transcribed clips.")
+        return more.train, failed + [each for each in more.skipped if each.split == "train"]
 
-    def _hear_missing(
-        self, clips: Sequence[Clip], cut: bool, deadline: float
-    ) -> tuple[dict[Clip, str], bool]:
-        """Store this process's share of what is not stored yet. Return the errors, and whether it is done.
+    def _hear_missing(self, clips: Sequence[Clip], cut: bool, deadline: float) -> dict[Clip, str] | None:
+        """Store this process's share of what is not stored yet. Return the errors, or None if time runs out.
 
         A recording is `cut` into segments of speech, and a transcribed clip is heard whole.
         """
         missing = self._processes.on_first(
-            lambda: [clip for clip in dict.fromkeys(clips) if self._stored_labels(clip, cut) is None]
+            lambda: [clip for clip in clips if self._stored_labels(clip, cut) is None]
         )
         kind = "recordings" if cut else "transcribed clips"
-        logger.info("The teacher has %d of %d %s left to hear.", len(missing), len(set(clips)), kind)
-        mine, errors = self._processes.my_part(missing), {}
+        mine, left = self._processes.my_part(missing), len(missing)
+        errors: dict[Clip, str] = {}
+        for numbers in sorted_batches(list(map(estimate_seconds, mine)), _SECONDS_AT_ONCE, None):
+            # A run that stored nothing would stop at the same place the next time.
+            if self._has_stored and time.monotonic() >= deadline:
+                return None
+            logger.info("The teacher has %d of %d %s left to hear.", left, len(clips), kind)
+            errors |= self._hear_and_store([mine[number] for number in numbers], cut)
+            left -= len(numbers) * self._processes.count  # The other processes go about as fast.
+        return errors
+
+    def _hear_and_store(self, clips: Sequence[Clip], cut: bool) -> dict[Clip, str]:
         if cut:
-            results: Iterator[Any] = map_speech(self.model, mine, self._hear)
+            results: Iterator[Any] = map_speech(self.model, clips, self._hear)
         else:
-            results = map_encoded(self.model, mine, self._hear, count=len(mine))
-        for result, clip in zip(results, mine, strict=True):
+            results = map_encoded(self.model, clips, self._hear, count=len(clips))
+        errors = {}
+        for result, clip in zip(results, clips, strict=True):
             if isinstance(result, AudioError):
                 errors[clip] = str(result)
             elif cut:
                 self._store(self._path(clip, cut), [heard for _, heard in result], self._label(result))
             else:
                 self._store(self._path(clip, cut), [result], [])
-            if time.monotonic() >= deadline and clip is not mine[-1]:
-                return errors, False
-        return errors, True
+        return errors
 
     def _hear(self, encoded: Encoded) -> list[_Heard]:
         levels = self._hidden_states(encoded) * _LEVELS_PER_DEVIATION
@@ -216,18 +226,26 @@ class Teacher:
     def _store(self, path: Path, segments: Sequence[_Heard], labels: Sequence[_Label]) -> None:
         states = {str(number): heard.states for number, heard in enumerate(segments)}
         write_atomically(path, safetensors.numpy.save(states, {"segments": json.dumps(labels)}))
+        self._has_stored = True
 
     def _segments(self, recordings: Sequence[Clip]) -> list[Utterance]:
         """Return the stored segments, and note where their states are. Copies of a recording count once."""
-        segments = []
+        segments, silent = [], []
         for path, recording in {self._path(clip, cut=True): clip for clip in recordings}.items():
-            for number, (start, end, text) in enumerate(self._stored_labels(recording, cut=True) or []):
+            labels = self._stored_labels(recording, cut=True)
+            if labels is None:
+                raise _has_gone(path)
+            if not labels:
+                silent.append(str(recording))
+            for number, (start, end, text) in enumerate(labels):
                 offset, duration = round(recording.offset + start, 6), round(end - start, 6)
                 clip = replace(recording, offset=offset, duration=duration)
                 self.states.places.setdefault(clip, (path, str(number)))
                 row = {"audio_filepath": audio_filepath(clip.path, Path()), "offset": offset}
                 row |= {"duration": duration, **channel_field(clip), "text": text, "model_labelled": True}
                 segments.append(Utterance(clip, text, duration, row=row))
+        if silent:
+            logger.warning("No speech was found in %s.", first_few(silent))
         return segments
 
     def _stored_labels(self, clip: Clip, cut: bool) -> list[_Label] | None:
@@ -242,3 +260,12 @@ class Teacher:
     def _path(self, clip: Clip, cut: bool) -> Path:
         part = clip.offset, clip.duration, clip.channel, clip.is_utterance, cut
         return self._folder / f"{digest([self._fingerprint, self._sha256(clip.path), *part])}.safetensors"
+
+
+def _outside(utterances: Sequence[Utterance], taken: Sequence[Clip]) -> list[Utterance]:
+    are_taken = overlapping([each.clip for each in utterances], taken)
+    return [each for each, is_taken in zip(utterances, are_taken, strict=True) if not is_taken]
+
+
+def _has_gone(path: Path) -> UserError:
+    return UserError(f"{path} has gone. Run again to resume.")

@@ -16,6 +16,7 @@ from newaconf.train.dataset import AudioStore, Example, TrainingData
 from newaconf.train.student import DistillationTask, StudentDataset
 from newaconf.train.teacher import Teacher, TeacherStates
 from tests.helpers import RATE, TONES, bursts, read_jsonl, tiny_model, tone_corpus, write_jsonl
+from tests.w2v_berts import tiny_w2v_bert
 from tests.whispers import tiny_whisper
 
 ONLY_THE_TEACHERS = "घ"
@@ -26,14 +27,14 @@ def distill(train, cli, work):
     """`newaconf distill` on the corpus of tones, with a folder of clips and of one long recording."""
     tone_corpus(work / "raw", 4, seed=2, name="new").unlink()
     soundfile.write(work / "raw/long.flac", bursts(35 * RATE), RATE)
-    teacher = tiny_model(("<unk>", "▁", *TONES, ONLY_THE_TEACHERS), width=16, subsampling_factor=2)
+    teacher = tiny_model(("<unk>", "<s>", "▁", *TONES, ONLY_THE_TEACHERS), width=16, subsampling_factor=2)
     teacher.ctc_head.bias.data[[0, -1]] = -100  # It writes something for any sound.
     teacher.ctc_head.bias.data[-2] = 100
     teacher.save(work / "teacher")
 
-    def run(*options, teacher="teacher", out="exp"):
-        inputs = ["--train", "data/train.jsonl", "--dev", "data/dev.jsonl", "--config", "tiny.yaml"]
-        return cli("distill", teacher, "raw", *inputs, "--out", out, "--device", "cpu", *options)
+    def run(*options, teacher="teacher", recordings="raw", out="exp", config="tiny.yaml"):
+        inputs = ["--train", "data/train.jsonl", "--dev", "data/dev.jsonl", "--config", config]
+        return cli("distill", teacher, recordings, *inputs, "--out", out, "--device", "cpu", *options)
 
     return run
 
@@ -49,6 +50,7 @@ def test_the_student_learns_from_all_but_what_is_held_out(distill, work):
     write_jsonl(work / "private.jsonl", [{"audio_filepath": "raw/new0.wav"}])
     shutil.copy(work / "data/dev0.wav", work / "raw/copy of dev.wav")
     (work / "raw/broken.wav").write_bytes(b"RIFF")
+    soundfile.write(work / "raw/silent.wav", np.zeros(RATE), RATE)
     teacher = load_model("teacher")
     teacher.trained_on = record_clips([Clip("data/dev1.wav")])
     teacher.save("teacher", overwrite=True)
@@ -56,6 +58,8 @@ def test_the_student_learns_from_all_but_what_is_held_out(distill, work):
     done = distill("--exclude", "private.jsonl", "--set", "epochs=1")
 
     assert done.status == 3
+    assert done.err.count("broken.wav: not an audio file") == done.err.count("dev1.wav: the model") == 1
+    assert "No speech was found in raw/silent.wav" in done.err
     unused = {(row["split"], row["audio_filepath"]) for row in read_jsonl(work / "exp/unused.jsonl")}
     assert unused == {("train", "../raw/broken.wav"), ("dev", "../data/dev1.wav")}
     learnt = (
@@ -67,14 +71,52 @@ def test_the_student_learns_from_all_but_what_is_held_out(distill, work):
     assert all(was_trained_on("exp/model", *learnt))
     held_out = Clip("data/dev0.wav"), Clip("raw/new0.wav"), Clip("raw/long.flac", 3, 1)
     assert not any(was_trained_on("exp/model", *held_out))
-    assert ONLY_THE_TEACHERS in load_model("exp/model").tokenizer.pieces
+    assert set(load_model("exp/model").tokenizer.pieces) == {"<unk>", "▁", *TONES, ONLY_THE_TEACHERS}
+
+
+def test_recordings_that_are_missing_or_hold_nothing_new_are_not_passed_over(distill, work):
+    assert "Cannot find rwa" in distill(recordings="rwa").err
+    assert not (work / "exp").exists()
+    done = distill("--set", "epochs=1", recordings="data")
+    assert done.status == 0
+    assert "only from the transcribed clips" in done.err
+
+
+def test_the_student_may_be_of_another_family(distill, work):
+    """The frames of a w2v-BERT are not as wide as its encoder."""
+    tiny_w2v_bert(work / "released")
+    options = "--init", "released", "--set", "epochs=1"
+    assert "cannot train from a cache" in distill(*options, config="default").err
+    done = distill(*options, "--set", "cache.enabled=false", recordings="raw/new0.wav", config="default")
+    assert done.status == 0
+
+
+def test_the_language_goes_to_whichever_model_is_not_loaded_yet(distill, monkeypatch):
+    languages = []
+
+    def load(source, language, **options):
+        languages.append(language)
+        raise InterruptedError
+
+    monkeypatch.setattr("newaconf.train.teacher.load", load)
+    loaded, rest = (
+        newaconf.load("teacher", device="cpu"),
+        ("raw", "data/train.jsonl", "data/dev.jsonl", "exp"),
+    )
+    for teacher, init in (("teacher", loaded), (loaded, "teacher")):
+        with pytest.raises(InterruptedError):
+            newaconf.distill(teacher, *rest, init=init, language="ne")
+    assert languages == ["ne", None]
 
 
 def test_a_run_that_is_stopped_twice_hears_nothing_again_and_ends_the_same(distill, work, monkeypatch):
     for name in ("long.flac", "new2.wav", "new3.wav"):
         (work / "raw" / name).unlink()
     assert distill(out="whole").status == 0
-    stored, store = [], Teacher._store
+    stored, store, heard, hear = [], Teacher._store, [], Teacher._hear
+    monkeypatch.setattr(
+        Teacher, "_hear", lambda self, batch: heard.extend(batch.lengths) or hear(self, batch)
+    )
     monkeypatch.setattr(
         Teacher, "_store", lambda self, path, *rest: (stored.append(path), store(self, path, *rest))
     )
@@ -83,7 +125,7 @@ def test_a_run_that_is_stopped_twice_hears_nothing_again_and_ends_the_same(disti
     with monkeypatch.context() as patch:
         patch.setattr(Trainer, "_stop_or_save", lambda self, _: self.progress.step == 5)
         assert "at step 5" in distill().err
-    assert len(stored) == len(set(stored)) == 14
+    assert len(heard) == len(stored) == len(set(stored)) == 14
     stored[-1].write_bytes(stored[-1].read_bytes()[:-9])
     assert distill().status == 0
 
@@ -91,6 +133,17 @@ def test_a_run_that_is_stopped_twice_hears_nothing_again_and_ends_the_same(disti
     whole, resumed = (torch.load(f"{run}/checkpoints/last.pt")["model"] for run in ("whole", "exp"))
     assert "task.projection.weight" in whole
     torch.testing.assert_close(resumed, whole, rtol=0, atol=0)
+
+
+def test_each_run_that_is_out_of_time_stores_something_though_a_recording_is_broken(
+    distill, work, monkeypatch
+):
+    monkeypatch.setattr("newaconf.train.teacher._SECONDS_AT_ONCE", 0)
+    (work / "raw/broken.wav").write_bytes(b"RIFF")
+    write_jsonl(work / "data/train.jsonl", read_jsonl(work / "data/train.jsonl")[:1])
+    for count in (1, 2, 3):
+        assert "before the teacher had finished" in distill("--max-hours", "0").err
+        assert len(list(work.glob("exp/teacher/*"))) == count
 
 
 def test_another_teacher_or_none_is_another_run(distill, train, work):
