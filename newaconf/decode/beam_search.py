@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from copy import copy
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import torch
@@ -60,9 +60,9 @@ class BeamSearch(Decoder[SearchInput[Frames]]):
         self.entries: tuple[str, ...] = ()
         self.word_list: WordList | None = None
         self.tables: FusionTables | None = None  # On the host. A KenLM binary gives none.
+        self._on_devices: dict[torch.device, FusionTables] = {}  # Shared with the copies of this search.
         if isinstance(lm, TableModel):
             self.tables = build_fusion_tables(self.lexicon, lm)
-            self._copied_tables = cache(self.tables.to)
 
     def with_settings(self, settings: SearchSettings) -> Self:
         """The same search with other settings. It shares the tables, which are slow to build."""
@@ -112,10 +112,11 @@ class BeamSearch(Decoder[SearchInput[Frames]]):
     def _device_tables(self) -> FusionTables:
         """The tables on the model's device. Those of the language model are copied once, when needed."""
         assert self.tables is not None
-        copied = self._copied_tables(self.model.device)
-        return copied._replace(word_list=self.tables.word_list, has_list=self.tables.has_list).to(
-            self.model.device
-        )
+        device = self.model.device
+        if device not in self._on_devices:
+            self._on_devices[device] = self.tables.to(device)
+        copied = self._on_devices[device]
+        return copied._replace(word_list=self.tables.word_list, has_list=self.tables.has_list).to(device)
 
     @abstractmethod
     def _rows(self, encoded: Encoded) -> Tensor:
