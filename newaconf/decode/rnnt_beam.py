@@ -62,6 +62,7 @@ class _Hypotheses(NamedTuple):
 
     score: Tensor  # less the peaks so far, so that float32 stays precise however long the clip
     score_if_silent: Tensor  # once the alignments that have emitted nothing on this frame have paid for it
+    likeliest: Tensor  # the log-probability, by the model alone, of the alignment that gives the times
     frame: Tensor  # counted through all the clips
     emitted: Tensor  # the pieces on this frame, in the alignment that has the fewest: `max_symbols` at most
     key: Tensor  # a hash of the pieces
@@ -77,6 +78,7 @@ class _Extensions(NamedTuple):
     """Hypotheses that are one piece longer than their parents. Every field is [clips, extensions]."""
 
     score: Tensor
+    likeliest: Tensor
     key: Tensor
     move: Tensor
     probability: Tensor  # of the piece, without the blank penalty
@@ -115,6 +117,7 @@ class RnntBeams:
         self.beam = _Hypotheses(
             score=score,
             score_if_silent=score - self.silence_costs[frame],
+            likeliest=torch.zeros_like(score),
             frame=frame,
             emitted=torch.zeros_like(slots),
             key=slots + 1,  # No two are ever the same, even in empty slots.
@@ -129,10 +132,14 @@ class RnntBeams:
         logits = self.transducer.join(frames, self.predictor.output(beam.predictor)).float()
         logits[..., -1].sub_(self.settings.blank_penalty)
         log_probs, goes_on = logits.log_softmax(-1), beam.frame < self.ends
-        after_blank = torch.where(goes_on, beam.score_if_silent + log_probs[..., -1], beam.score)
-        longer, peak = self._extend(log_probs, goes_on, after_blank)
+        of_blank = log_probs[..., -1]
+        after_blank = torch.where(goes_on, beam.score_if_silent + of_blank, beam.score)
+        # The log of the sum of all probabilities, if the blank got its penalty back.
+        unpenalised_blank = of_blank + self.settings.blank_penalty
+        unpenalised_total = torch.logaddexp(unpenalised_blank, (-of_blank.expm1()).log())
+        longer, peak = self._extend(log_probs, unpenalised_total, goes_on, after_blank)
 
-        # An extension that is in the beam already adds to that hypothesis, and has its times if likelier.
+        # An extension that is in the beam already adds to that hypothesis.
         twins, has_twin = _find(beam.key, longer.key)
         after_piece = torch.where(has_twin, longer.score.gather(1, twins), -math.inf)
         longer.score.scatter_add_(1, twins, torch.where(has_twin, -math.inf, 0.0))
@@ -155,19 +162,23 @@ class RnntBeams:
         for field, extended in zip((beam.key, *beam.texts), (longer.key, *longer.texts), strict=True):
             torch.where(is_new, extended.gather(1, chosen), field, out=field)
         self._predict(is_new, parents, pieces)
-        moves = torch.where(is_new | (after_piece > after_blank), moves, BLANK_MOVE)
+
+        # The penalties have no say in times, or they would pull a piece onto a frame where it is unlikely.
+        by_blank = beam.likeliest + unpenalised_blank - unpenalised_total
+        by_piece = longer.likeliest.gather(1, chosen)
+        emits = is_new | (has_twin & (by_piece > by_blank))
+        torch.where(emits, by_piece, by_blank, out=beam.likeliest)
+        moves = torch.where(emits, moves, BLANK_MOVE)
         self.trail.add_step(self.clips, moves, longer.probability.gather(1, chosen), peak)
 
-    def _extend(self, log_probs: Tensor, goes_on: Tensor, after_blank: Tensor) -> tuple[_Extensions, Tensor]:
+    def _extend(
+        self, log_probs: Tensor, unpenalised_total: Tensor, goes_on: Tensor, after_blank: Tensor
+    ) -> tuple[_Extensions, Tensor]:
         """Each clip's likeliest extensions, and its peak [clips, 1]: the best score before their fusion.
 
         Only these few are shown to the language model. `log_probs` [clips, beam, pieces + 1] is overwritten.
         """
         beam, settings = self.beam, self.settings
-        of_blank = log_probs[..., -1]
-        # The log of the sum of all probabilities, if the blank got its penalty back.
-        unpenalised_total = torch.logaddexp(of_blank + settings.blank_penalty, (-of_blank.expm1()).log())
-
         for symbol in {self.transducer.blank, self.unknown} - {None}:
             log_probs[..., symbol].fill_(-math.inf)
         may_grow = goes_on & (beam.emitted < self.transducer.config.max_symbols)
@@ -178,11 +189,13 @@ class RnntBeams:
 
         texts = Texts._make(each.gather(1, parents) for each in beam.texts)
         texts, gains = self.tables.advance(texts, pieces, settings)
+        of_pieces = scores - (beam.score + unpenalised_total).gather(1, parents)
         longer = _Extensions(
             score=torch.where(scores > peak - settings.margin, scores + gains, -math.inf),
+            likeliest=beam.likeliest.gather(1, parents) + of_pieces,
             key=beam.key.gather(1, parents) * HASH_BASE + pieces + 1,
             move=moves,
-            probability=(scores - (beam.score + unpenalised_total).gather(1, parents)).exp(),
+            probability=of_pieces.exp(),
             texts=texts,
         )
         return longer, peak

@@ -1,7 +1,9 @@
+import pickle
+from bisect import bisect
 from collections import defaultdict
 from dataclasses import replace
-from functools import cache
-from itertools import accumulate, product
+from functools import cache, partial
+from itertools import accumulate, combinations_with_replacement, product
 
 import numpy as np
 import pytest
@@ -38,11 +40,14 @@ def logits(transducer, frame, pieces):
     return transducer.join(transducer.from_encoder(frame), predicted)
 
 
+@torch.no_grad()
 def every_alignment(transducer, frames, penalty):
-    @cache
-    def log_probs(time, pieces):
-        bias = torch.tensor([0.0] * len(PIECES) + [penalty])
-        return (logits(transducer, frames[time], pieces) - bias).log_softmax(-1).tolist()
+    log_probs, bias = {}, torch.tensor([0.0] * len(PIECES) + [penalty])
+    for length in range(2 * len(frames) + 1):
+        texts = list(product(range(1, len(PIECES)), repeat=length))
+        predicted = transducer.predict_targets(torch.tensor(texts, dtype=torch.long))[:, -1:]
+        by_frame = transducer.join(transducer.from_encoder(frames), predicted) - bias
+        log_probs.update(zip(texts, by_frame.log_softmax(-1).tolist(), strict=True))
 
     greedy, spoken = [], set()
     for time, _ in product(range(len(frames)), range(2)):
@@ -59,9 +64,9 @@ def every_alignment(transducer, frames, penalty):
             total = 0.0
             for time, (count, end) in enumerate(zip(counts, ends, strict=True)):
                 total += sum(
-                    log_probs(time, pieces[:place])[pieces[place]] for place in range(end - count, end)
+                    log_probs[pieces[:place]][time][pieces[place]] for place in range(end - count, end)
                 )
-                total += log_probs(time, pieces[:end])[-1] - 2 * penalty * (time in spoken and not count)
+                total += log_probs[pieces[:end]][time][-1] - 2 * penalty * (time in spoken and not count)
             by_pieces[pieces].append(total)
     return {pieces: np.logaddexp.reduce(scores) for pieces, scores in by_pieces.items()}
 
@@ -120,22 +125,33 @@ def test_a_beam_of_one_with_no_weights_is_greedy_decoding(tmp_path):
         np.testing.assert_allclose(found.tokens, tokens, atol=1e-5)
 
 
-def test_a_piece_has_the_time_of_its_likeliest_alignment(tmp_path):
-    search = tiny_search(tiny_lm(tmp_path, "pieces"), replace(WIDE, word_bonus=0), "cpu")
-    frames, times = 3 * torch.randn(2, 32), set()
+@pytest.mark.parametrize("penalty", [0, 2])
+def test_times_are_those_of_the_likeliest_alignment_whatever_the_blank_penalty(tmp_path, penalty):
+    settings = replace(WIDE, word_bonus=-2, blank_penalty=penalty)
+    search = tiny_search(tiny_lm(tmp_path, "pieces"), settings, "cpu")
+    frames, seen = 3 * torch.randn(3, 32), set()
 
-    def log_prob(piece, time):
-        path = [(each, (), -1) for each in range(time)] + [(time, (), piece)]
-        path += [(each, (piece,), -1) for each in range(time, len(frames))]
-        steps = ((logits(search.model.transducer, frames[at], before), symbol) for at, before, symbol in path)
-        return sum(row.log_softmax(-1)[symbol] for row, symbol in steps)
+    @cache
+    def log_probs(pieces):
+        return logits(search.model.transducer, frames, pieces).log_softmax(-1).tolist()
+
+    def log_prob(pieces, times):
+        emitted = sum(log_probs(pieces[:count])[time][pieces[count]] for count, time in enumerate(times))
+        return emitted + sum(log_probs(pieces[: bisect(times, time)])[time][-1] for time in range(3))
 
     for found in results(search, [frames], 1000)[0]:
-        if len(found.tokens) == 1:
-            piece, time, _ = found.tokens[0]
-            assert log_prob(piece, time) > log_prob(piece, 1 - time)
-            times.add(time)
-    assert times == {0, 1}
+        if len(found.pieces) <= 2:  # These fit on any frame.
+            alignments = combinations_with_replacement(range(3), len(found.pieces))
+            times = max(alignments, key=partial(log_prob, tuple(found.pieces)))
+            assert tuple(token.frame for token in found.tokens) == times
+            seen.update(times)
+    assert len(seen) > 1
+
+
+def test_a_search_can_be_sent_to_another_process(tmp_path):
+    search = tiny_search(tiny_lm(tmp_path, "words"), replace(WIDE, beam=3), "cpu").with_entries(["काक"])
+    clips = [search.prepare_clip(torch.randn(5, 32))]
+    assert search.transcripts(clips, 2) == pickle.loads(pickle.dumps(search)).transcripts(clips, 2)
 
 
 def test_the_largest_word_bonus_fills_each_frame_and_ends(tmp_path):
@@ -156,3 +172,13 @@ def test_a_step_never_waits_for_the_host(tmp_path):
         beams.step()
     assert not counts.waits
     assert counts.operations.total() < 270
+
+
+@torch.no_grad()
+def test_a_step_changes_its_state_only_in_place(tmp_path):
+    """A replayed graph repeats no Python."""
+    search = tiny_search(tiny_lm(tmp_path, "words"), replace(WIDE, beam=4), "cpu")
+    beams = RnntBeams(search.model.transducer, search.tables, search.settings, 0, [torch.randn(5, 32)])
+    before = [(owner, *item) for owner in (beams, beams.trail) for item in vars(owner).items()]
+    beams.step()
+    assert all(getattr(owner, name) is value for owner, name, value in before)
