@@ -7,6 +7,7 @@ one that allocates an array, and a sort takes seconds. So it is best if callers 
 import logging
 from collections.abc import Callable
 from functools import partial
+from pickle import UnpicklingError
 from typing import Any
 
 import numba
@@ -52,12 +53,19 @@ class _Compiled(event.Listener):
 
     def __call__(self, *arguments: Any) -> Any:
         try:
-            return self._dispatcher(*arguments)
+            return self._run(*arguments)
         except OSError as error:  # From the cache, since compiled code opens no files.
             if self._dispatcher.signatures:  # Only saving it failed.
                 logger.warning("Cannot keep the code of %s: %s. %s", self._purpose, error.strerror, _CURE)
             else:
                 self._dispatcher, self._is_kept = self._jit(), False
+            return self._dispatcher(*arguments)
+
+    def _run(self, *arguments: Any) -> Any:
+        try:
+            return self._dispatcher(*arguments)
+        except (EOFError, UnpicklingError):  # numba does not flush its files, so a power cut may tear one.
+            self._dispatcher.recompile()  # This empties the function's cache.
             return self._dispatcher(*arguments)
 
     def on_start(self, compilation: event.Event) -> None:

@@ -50,3 +50,12 @@ def test_it_runs_if_the_disk_is_full_or_the_cache_is_another_users(run, monkeypa
 
     monkeypatch.setattr(numba.core.caching.IndexDataCacheFile, failing, fail)
     assert "NUMBA_CACHE_DIR" in run()[-1]
+
+
+@pytest.mark.parametrize(("pattern", "size"), [("*.nbi", 0), ("*.nbc", 100)])
+def test_code_that_a_power_cut_left_incomplete_is_compiled_again(tmp_path, run, pattern, size):
+    run()
+    (path,) = tmp_path.rglob(pattern)
+    path.write_bytes(path.read_bytes()[:size])
+    assert run()
+    assert not run()
