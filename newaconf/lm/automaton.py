@@ -116,9 +116,8 @@ class _Automaton:
     def _extensions(self, states: NDArray[np.integer], units: NDArray[np.integer]) -> NDArray[np.int64]:
         """The n-gram that each state makes with each unit, or the empty history if it is not listed."""
         wanted = states.astype(np.int64) * self.units + units
-        sorting = (
-            wanted.argsort()
-        )  # Searching in order is many times quicker, as it stays in the CPU's cache.
+        # Searching in order is many times quicker, as it stays in the CPU's cache.
+        sorting = wanted.argsort()
         wanted = wanted[sorting]
         found = self.keys.searchsorted(wanted)
         extensions = np.empty_like(wanted)
