@@ -14,7 +14,6 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
-from functools import lru_cache
 from itertools import count
 from pathlib import Path
 from typing import Literal
@@ -62,7 +61,7 @@ class Origin:
 
     def fingerprint(self) -> str:
         """A hash of the content. It is empty if a recording changed during the run, as in being copied."""
-        fingerprint = self._digest(lambda path: _cached_sha256(path, file_stamp(path)))
+        fingerprint = self._digest(file_sha256)
         return fingerprint if self._digest(file_stamp) == self.stamp else ""
 
     def _digest(self, describe: Callable[[Path], object]) -> str:
@@ -153,11 +152,6 @@ def append_line(path: Path, value: object, known_as: Path | None = None) -> None
 
 def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
-
-
-@lru_cache(4096)  # A long recording has clips in many parts of a journal.
-def _cached_sha256(path: Path, stamp: object) -> str:
-    return file_sha256(path)
 
 
 def _ledger_of(path: Path) -> Path:

@@ -13,7 +13,7 @@ from newaconf.inference import digest
 from newaconf.model import CtcModel, Precision
 from newaconf.spotting.lattice import ARC, Lattice, compute_lattices
 from newaconf.utils.errors import UserError
-from newaconf.utils.files import cache_folder, file_sha256, file_stamp, write_atomically
+from newaconf.utils.files import cache_folder, file_sha256, write_atomically
 from newaconf.utils.progress import track
 
 logger = logging.getLogger(__name__)
@@ -35,7 +35,6 @@ class LatticeCache:
             / "lattices"
             / digest([_VERSION, model.fingerprint(), repr(model.config), precision])
         )
-        self._hashes: dict[tuple[Path, tuple[int, ...]], str] = {}
         self._is_writable = True
 
     def lattices(self, clips: Sequence[Clip]) -> Iterator[Lattice | AudioError]:
@@ -60,11 +59,8 @@ class LatticeCache:
         """None for a file that cannot be read, and for a pipe, which can be read only once."""
         with suppress(OSError, ValueError):
             if clip.path.is_file():
-                state = clip.path, file_stamp(clip.path)
-                if state not in self._hashes:
-                    self._hashes[state] = file_sha256(clip.path)
                 part = clip.offset, clip.duration, clip.channel, clip.is_utterance
-                return self.folder / f"{digest([self._hashes[state], *part])}.lattice"
+                return self.folder / f"{digest([file_sha256(clip.path), *part])}.lattice"
         return None
 
     def _read(self, path: Path | None) -> Lattice | None:

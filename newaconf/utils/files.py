@@ -35,6 +35,7 @@ _MEBIBYTE = 1 << 20
 _SURROGATE = re.compile(r"\\u[dD]|[\ud800-\udfff]")  # As an escape, or as a character.
 _to_json_line = json.JSONEncoder(ensure_ascii=False).encode
 _COARSEST_FILE_SECONDS = 2  # FAT keeps times to this precision.
+_SMALLEST_REMEMBERED_BYTES = 1 << 16  # A smaller file is hashed about as quickly as it is looked up.
 
 StrPath = str | os.PathLike[str]
 StrPaths = StrPath | Iterable[StrPath]
@@ -160,13 +161,14 @@ def file_sha256(path: Path) -> str:
     """The hash of a file's content. A large file is read only once by a process, unless it changes."""
     status = path.stat()
     # A file's times are coarse, so one that changed just now could change again and keep its stamp.
-    is_settled = time.time() - max(status.st_mtime, status.st_ctime) > _COARSEST_FILE_SECONDS
-    if status.st_size >= _MEBIBYTE and is_settled:
+    # They may also lie in the future, if a recorder's clock was wrong.
+    age = min(abs(time.time() - changed) for changed in (status.st_mtime, status.st_ctime))
+    if status.st_size >= _SMALLEST_REMEMBERED_BYTES and age > _COARSEST_FILE_SECONDS:
         return _remembered_sha256(path.resolve(), file_stamp(path))
     return _sha256(path)
 
 
-@lru_cache(4096)
+@lru_cache(1 << 16)
 def _remembered_sha256(path: Path, stamp: object) -> str:
     return _sha256(path)
 

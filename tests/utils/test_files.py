@@ -2,8 +2,10 @@ import errno
 import fcntl
 import hashlib
 import os
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
@@ -91,3 +93,13 @@ def test_a_large_file_is_hashed_again_only_if_it_may_have_changed(tmp_path, monk
         assert len(reads) == total_reads
     path.write_bytes(bytes(3 << 20))
     assert files.file_sha256(path) == hashlib.sha256(bytes(3 << 20)).hexdigest()
+
+
+def test_a_recording_from_a_clock_that_runs_ahead_is_hashed_once(tmp_path, monkeypatch):
+    path, reads, file_digest = tmp_path / "large", [], hashlib.file_digest
+    path.write_bytes(bytes(100_000))
+    os.utime(path, (time.time() + 3600,) * 2)
+    monkeypatch.setattr(hashlib, "file_digest", lambda *given: reads.append(1) or file_digest(*given))
+    monkeypatch.setattr(files, "time", SimpleNamespace(time=lambda: time.time() + 10))
+    assert files.file_sha256(path) == files.file_sha256(path)
+    assert len(reads) == 1
