@@ -4,6 +4,8 @@ import itertools
 import logging
 import multiprocessing
 import os
+import shutil
+import socket
 import tempfile
 import threading
 import time
@@ -67,7 +69,7 @@ def _spawn_workers(work: Callable[[Process], Value], device: torch.device, count
     logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.ERROR)
     level = logging.getLogger("newaconf").getEffectiveLevel()
     with tempfile.TemporaryDirectory() as folder:
-        workers = spawn(_worker, (count, work, device, f"{folder}/store", level, outbox), count, join=False)
+        workers = spawn(_worker, (count, work, device, folder, level, outbox), count, join=False)
         try:
             while not workers.join(timeout=0.02):
                 while inbox.poll():
@@ -90,6 +92,7 @@ def _spawn_workers(work: Callable[[Process], Value], device: torch.device, count
                 process.kill()
             for process in workers.processes:
                 process.join()
+            console.show_cursor()  # A worker may have been ended while its progress bar hid it.
 
 
 def _worker(
@@ -97,23 +100,26 @@ def _worker(
     count: int,
     work: Callable[[Process], object],
     device: torch.device,
-    store_path: str,
+    folder: str,
     log_level: int,
     outbox: Connection,
 ) -> None:
     """Set this process up as torchrun would, and send its log and its outcome to its parent."""
-    watchdog = threading.Thread(target=_exit_with_parent, daemon=True)
+    watchdog = threading.Thread(target=_exit_with_parent, args=(folder,), daemon=True)
     watchdog.start()
     os.environ.update(
         RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count)
     )
+    # gloo and NCCL would listen on the machine's network, though all their peers are here.
+    for name in {"lo", "lo0"} & {name for _, name in socket.if_nameindex()}:
+        os.environ.update(GLOO_SOCKET_IFNAME=name, NCCL_SOCKET_IFNAME=name)
     if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(1)
+        torch.set_num_threads(max(torch.get_num_threads() // count, 1))
     logger = logging.getLogger("newaconf")
     logger.handlers, logger.propagate = [_PipeHandler(outbox)], False
     logger.setLevel(log_level)
     try:
-        result = _do_own_part(work, device, distributed.FileStore(store_path, count))
+        result = _do_own_part(work, device, distributed.FileStore(f"{folder}/store", count))
         if rank == 0:
             outbox.send(result)
     except REPORTED_ERRORS as error:
@@ -122,10 +128,11 @@ def _worker(
     watchdog.join()
 
 
-def _exit_with_parent() -> None:
+def _exit_with_parent(folder: str) -> None:
     """torch only sends an orphan SIGINT, and only on Linux. A job that a script began with `&` ignores it."""
     if parent := multiprocessing.parent_process():
         parent.join()
+        shutil.rmtree(folder, ignore_errors=True)  # The store in it may hold transcripts.
         os._exit(1)
 
 

@@ -38,7 +38,8 @@ def test_two_processes_give_the_gradient_and_statistics_of_one_with_the_doubled_
         torch.testing.assert_close(torch.load(tmp_path / f"{rank}.pt"), after_one_step())
 
 
-def test_a_run_in_two_processes_is_that_of_one_and_counts_each_dev_clip_once(train, cli, work):
+def test_a_run_in_two_processes_is_that_of_one_and_counts_each_dev_clip_once(train, cli, work, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "no-such-network")  # The workers must keep to loopback.
     tone_corpus(work / "data", 15)
     dev = tone_corpus(work / "data", 7, seed=1, name="dev")
     write_jsonl(dev, [*read_jsonl(dev), {"audio_filepath": "gone.wav", "text": "कखग"}])
@@ -74,14 +75,17 @@ def test_the_workers_end_with_a_killed_command_even_if_it_ignores_interrupts(wor
     write_jsonl(work / "data/train.jsonl", read_jsonl(work / "data/train.jsonl") * 200)
     inputs += ["--set", "epochs=1", "--set", "batch_clips=1", "--nproc", "2"]
     command = ["sh", "-c", 'trap "" INT; exec "$@"', "sh", sys.executable, "-m", "newaconf", "train", *inputs]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, start_new_session=True) as parent:
+    environment = os.environ | {"TMPDIR": str(work)}
+    with subprocess.Popen(command, stderr=subprocess.PIPE, env=environment, start_new_session=True) as parent:
         next(line for line in parent.stderr if line.startswith(b"Training "))
+        (store,) = work.glob("*/store")
         parent.kill()
         try:
             parent.communicate(timeout=10)  # The pipe stays open for as long as any worker lives.
         except subprocess.TimeoutExpired:
             os.killpg(parent.pid, signal.SIGKILL)
             raise
+    assert not store.parent.exists()
 
 
 if __name__ == "__main__":
