@@ -5,6 +5,7 @@ the last digit.
 """
 
 from collections.abc import Callable, Collection, Iterator, Sequence
+from itertools import chain
 from typing import TypeVar
 
 from newaconf.audio import Clip, estimate_seconds
@@ -44,7 +45,7 @@ def transcribe_parts(
     if queue and len(left) > 1:
         # The longest go first, so that no process is left with a long recording when the rest have ended.
         longest_first = dict(sorted(left.items(), key=lambda each: -_seconds(each[1])))
-        done = queue.map(transcriber, longest_first, briefing=transcriber.briefing())
+        done = queue.map(transcriber, longest_first, transcriber.briefing(chain(*left.values())))
     else:
         done = ((number, transcriber(part)) for number, part in left.items())
     with progress_bar("All clips", sum(map(len, parts))) as advance:

@@ -1,11 +1,12 @@
 """A model with the options of one run of `transcribe`, and the digests by which a later run knows them."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 from newaconf.audio import Clip
 from newaconf.decode import BeamSearch, Transcript
@@ -17,13 +18,18 @@ from newaconf.inference.search import Words, list_words
 from newaconf.inference.turns import TurnSegmenter
 from newaconf.model import CtcModel, Head, Precision, PrecisionSetting
 from newaconf.text import Script
-from newaconf.utils.errors import require
+from newaconf.utils.errors import UserError, first_few, require
 from newaconf.utils.files import StrPath, file_sha256
 
 logger = logging.getLogger(__name__)
 
-# What the first process tells the others: who speaks, and a digest of the model and its options.
-Briefing = tuple[Speakers | None, str]
+
+class Briefing(NamedTuple):
+    """What the first process tells the others. `setup` is a digest of its model and options."""
+
+    speakers: Speakers | None
+    setup: str
+    recording_sizes: Mapping[Path, int | None]
 
 
 @dataclass(frozen=True)
@@ -115,16 +121,31 @@ class Transcriber:
 
     # Several processes
 
-    def briefing(self) -> Briefing:
-        return self._speakers, digest([self._model_and_search, self.options.precision])
+    def briefing(self, clips: Iterable[Clip]) -> Briefing:
+        paths = dict.fromkeys(clip.path for clip in clips)
+        return Briefing(self._speakers, self._setup(), {path: _size(path) for path in paths})
+
+    def _setup(self) -> str:
+        return digest([self._model_and_search, self.options.precision])
 
     @classmethod
     def like_the_first(cls, request: Request, options: Options, briefing: Briefing) -> "Transcriber":
         """The transcriber of another process, once it is known to give what the first one's does."""
-        speakers, expected = briefing
-        transcriber = cls(request, options, speakers)
+        # A process without the recordings would fail each clip at once, and so take nearly all the parts.
+        if differing := [str(path) for path, size in briefing.recording_sizes.items() if _size(path) != size]:
+            raise UserError(
+                f"Another process finds these missing, or of another size: {first_few(differing)}. "
+                "Give every machine the same recordings under the same paths, and let any copying finish."
+            )
+        transcriber = cls(request, options, briefing.speakers)
         require(
-            transcriber.briefing()[1] == expected,
+            transcriber._setup() == briefing.setup,
             "The processes differ in their model, language model or options. Give every machine the same.",
         )
         return transcriber
+
+
+def _size(path: Path) -> int | None:
+    with suppress(OSError, ValueError):  # Its clips fail.
+        return path.stat().st_size
+    return None

@@ -1,5 +1,6 @@
 """Two processes that share an archive out write what one process does."""
 
+import errno
 import json
 import os
 import shutil
@@ -14,8 +15,12 @@ import pytest
 import soundfile
 
 import newaconf
+from newaconf.audio import Clip
 from newaconf.cli import main
-from newaconf.inference import LEDGER_FILE, Recognizer, ledger
+from newaconf.inference import LEDGER_FILE, Recognizer, journal, ledger
+from newaconf.inference.documents import Request
+from newaconf.inference.transcriber import Options, Transcriber
+from newaconf.utils.errors import UserError
 from tests.helpers import RATE, ROOT, bursts, snapshot, tiny_model, write_jsonl
 
 CLIPS = 8
@@ -26,6 +31,7 @@ RUNS = {
     "stdout": ["--script", "newa"],
 }
 KILLED = ["-o", "killed/", "--format", "srt"]
+RESUMED, SAVED_PARTS = ["-o", "resumed/hyp.jsonl", "--timestamps"], 3
 
 
 @pytest.fixture(scope="module")
@@ -90,6 +96,37 @@ def test_a_run_that_was_killed_goes_on_in_one_process(cli, one, two, monkeypatch
     assert transcripts_in(two / "killed") == transcripts_in(one / "killed") | corrected
 
 
+def test_two_processes_do_only_the_parts_that_a_journal_lacks(cli, one, two):
+    cli(*COMMAND, *RESUMED)
+    stopped, first, second = (
+        json.loads((two / name).read_text()) for name in ("stopped.0", "resumed.0", "resumed.1")
+    )
+    assert (stopped["status"], first["status"]) == (1, 3)
+    assert second["clips"]
+    assert len(first["clips"] + second["clips"]) == CLIPS - SAVED_PARTS
+    assert first["err"].count("No such file") == 2
+    assert transcripts_in(two / "resumed") == transcripts_in(one / "resumed")
+
+
+@pytest.mark.usefixtures("one")
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda: Path("0.wav").unlink(), "missing, or of another size: 0.wav"),
+        (lambda: shutil.copy("2.wav", "0.wav"), "missing, or of another size: 0.wav"),
+        (lambda: tiny_model(seed=1).save("model", overwrite=True), "differ in their model"),
+    ],
+)
+def test_a_machine_that_has_other_files_than_the_first_is_refused(change, message):
+    request = Request([], None, None, False, 0, (), None)
+    options = Options("model", None, "cpu", "auto", None, None, None, {}, None, 32)
+    briefing = Transcriber(request, options, None).briefing(Clip(f"{n}.wav") for n in range(CLIPS))
+    Transcriber.like_the_first(request, options, briefing)
+    change()
+    with pytest.raises(UserError, match=message):
+        Transcriber.like_the_first(request, options, briefing)
+
+
 def test_a_program_under_torchrun_transcribes_alone_unless_it_asks_to_share(one, two):
     assert (two / "alone.txt").read_text("utf-8") == 2 * newaconf.transcribe(
         "model", "0.wav", device="cpu"
@@ -128,6 +165,12 @@ def run_and_record(name, options, rank):
     Path(f"{name}.{rank}").write_text(json.dumps(record))
 
 
+def append_until_the_disk_is_full(path, *arguments, **options):
+    if path.exists() and path.read_bytes().count(b"\n") == SAVED_PARTS:
+        raise OSError(errno.ENOSPC, "The disk is full")
+    ledger.append_line(path, *arguments, **options)
+
+
 def write_and_die(*arguments, write=ledger.Ledger.write):
     write(*arguments)
     os.kill(os.getpid(), signal.SIGKILL)
@@ -141,5 +184,9 @@ if __name__ == "__main__":
         Path("alone.txt").write_text(text, "utf-8")
     for name, options in RUNS.items():
         run_and_record(name, options, rank)
+    journal.append_line = append_until_the_disk_is_full
+    run_and_record("stopped", RESUMED, rank)
+    journal.append_line = ledger.append_line
+    run_and_record("resumed", RESUMED, rank)
     ledger.Ledger.write = write_and_die
     run_and_record("killed", KILLED, rank)
