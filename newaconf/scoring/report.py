@@ -69,10 +69,9 @@ def analyze(
     training_words = normalised_words(read_sentences(Path(train)), train) if train else None
 
     rows, left_out = read_scored_rows(hypotheses)
-    clips = _find_clips(rows, Path(hypotheses).parent, audio_dir)
     analysis = analyze_rows(rows, left_out, read_function_words(function_words), training_words)
     if output is not None:
-        page = _render(analysis, clips, os.fspath(hypotheses), function_words)
+        page = _render(analysis, hypotheses, audio_dir, function_words)
         write_atomically(Path(output), page, overwrite=overwrite)
     return analysis
 
@@ -95,13 +94,15 @@ def _find_clips(rows: Sequence[ScoredRow], own_folder: Path, audio_dir: StrPath 
 # The page
 
 
-def _render(analysis: Analysis, clips: dict[str, Clip], title: str, function_words: StrPath | None) -> str:
+def _render(
+    analysis: Analysis, hypotheses: StrPath, audio_dir: StrPath | None, function_words: StrPath | None
+) -> str:
     wrong = [utterance for utterance in analysis.utterances if utterance.errors and not utterance.row.error]
     shown = sorted(wrong, key=lambda utterance: -utterance.errors)[: LIMITS["utterances"]]
-    shown_clips = [clips[utterance.row.where] for utterance in shown if utterance.row.where in clips]
-    playlist = _encode_clips(shown_clips)
+    clips = _find_clips([utterance.row for utterance in shown], Path(hypotheses).parent, audio_dir)
+    playlist = _encode_clips(clips.values())
 
-    without_audio = len(shown) - len(shown_clips)
+    without_audio = len(shown) - len(clips)
     if without_audio:
         logger.warning("%d of the utterances in the report name no audio.", without_audio)
     if playlist.unreadable:
@@ -121,7 +122,7 @@ def _render(analysis: Analysis, clips: dict[str, Clip], title: str, function_wor
     )
     environment.globals.update(limits=LIMITS, signs=SIGNS, marked_lines=_marked_lines)
     return environment.get_template("report.html").render(
-        title=title,
+        title=os.fspath(hypotheses),
         function_words=function_words,
         analysis=analysis,
         examples=_examples_by_kind(wrong),
@@ -185,9 +186,8 @@ def _encode_clips(clips: Iterable[Clip]) -> _Playlist:
     """Encode clips in order, until the next would pass `MAX_TOTAL_SECONDS`."""
     playlist, seconds = _Playlist(), 0.0
     unique = list(dict.fromkeys(clips))
-    for clip, encoded in zip(
-        track(unique, "Encoding audio"), read_ahead(_encode, unique, _THREADS), strict=True
-    ):
+    results = read_ahead(_encode, unique, _THREADS)
+    for clip, encoded in zip(track(unique, "Encoding audio"), results, strict=True):
         if isinstance(encoded, AudioError):
             playlist.unreadable[clip] = str(encoded)
             continue
@@ -205,9 +205,10 @@ def _encode(clip: Clip) -> tuple[str, float] | AudioError:
         samples = read_audio(clip, _MP3_SAMPLE_RATE, _MAX_PLAYED_SECONDS)
     except AudioError as error:
         return error
-    return "data:audio/mpeg;base64," + base64.b64encode(_to_mp3(samples)).decode(), len(
-        samples
-    ) / _MP3_SAMPLE_RATE
+    if not len(samples):  # Resampling leaves nothing of a sample or two.
+        return AudioError(f"{clip}: there are no samples")
+    url = "data:audio/mpeg;base64," + base64.b64encode(_to_mp3(samples)).decode()
+    return url, len(samples) / _MP3_SAMPLE_RATE
 
 
 def _to_mp3(samples: Samples) -> bytes:

@@ -121,6 +121,11 @@ def test_missing_audio_is_said(analyze):
         assert all(phrase in output for phrase in ("gone.wav", "--audio-dir", "name no audio"))
 
 
+def test_a_clip_that_is_too_short_to_encode_is_said(analyze, tmp_path):
+    soundfile.write(tmp_path / "click.wav", np.zeros(1), 48_000)
+    assert "click.wav: there are no samples" in analyze([row(audio_filepath="click.wav")])[2]
+
+
 def test_the_page_says_what_its_limits_left_out(analyze, tmp_path, monkeypatch):
     monkeypatch.setattr(report, "MAX_TOTAL_SECONDS", 1.5)
     for name in report.LIMITS:
