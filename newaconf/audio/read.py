@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 from collections import Counter
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
@@ -178,9 +179,10 @@ def _check_length(seconds: float, max_seconds: float) -> None:
 
 
 def _check_finite(samples: Samples) -> None:
-    if not np.isfinite(samples).all():
+    peak = float(np.abs(samples).max(initial=0))  # A NaN carries through.
+    if not math.isfinite(peak):
         raise AudioError("some samples are NaN or infinite")
-    if samples.size and max(samples.max(), -samples.min()) > _MAX_AMPLITUDE:
+    if peak > _MAX_AMPLITUDE:
         raise AudioError("the samples are far out of range; they should be from -1 to 1")
 
 
@@ -240,7 +242,8 @@ def _open_sound(path: Path) -> Any:
     """The file as libsndfile opens it, or None if FFmpeg has to read it."""
     try:
         # By name: given a descriptor, it closes one that it refuses or does not, by version and by system.
-        sound = soundfile.SoundFile(path.absolute())
+        # The folder keeps it from taking a file that is named - for standard input.
+        sound = soundfile.SoundFile(os.path.join(os.curdir, path))  # noqa: PTH118
     except (soundfile.LibsndfileError, TypeError, UnicodeError):  # The last two refuse a name, such as a.raw.
         return None
     # RAW is its guess from the suffix, for content that it does not know.
