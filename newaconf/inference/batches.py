@@ -12,7 +12,15 @@ from newaconf.audio.segmentation import Window
 from newaconf.data import sorted_batches
 from newaconf.inference.cores import map_on_cores
 from newaconf.inference.sources import Audio, AudioSegment, EndOfClip, speech_segments, uncut_segments
-from newaconf.model import AcousticModel, Encoded, Precision, encode_in, exact_float32, runs_packed
+from newaconf.model import (
+    AcousticModel,
+    Encoded,
+    Precision,
+    encode_in,
+    exact_float32,
+    forget_outdated,
+    runs_packed,
+)
 from newaconf.utils.errors import require
 from newaconf.utils.progress import progress_bar
 
@@ -104,6 +112,8 @@ def map_pool(
     segments = {position: item for position, item in enumerate(pool) if isinstance(item, AudioSegment)}
     seconds = {position: len(segment.samples) / model.sample_rate for position, segment in segments.items()}
     batches, cores = _plan_batches(model, precision, seconds, batch_size)
+    if precision != "fp32":
+        forget_outdated(model)
 
     @torch.no_grad()
     def results_of(batch: list[int]) -> dict[int, Result]:

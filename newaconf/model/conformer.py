@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from newaconf.model.cpu_kernels import Dropout, SubsamplingConv2d, biased_attention, is_quicker_by_clip
-from newaconf.model.derived import derived
+from newaconf.model.derived import derived, is_plain
 from newaconf.model.low_precision import Linear, norm_then_linear, project
 from newaconf.model.padding import Encoded, Length, Padding, by_clip, pad, padding_mask
 from newaconf.model.weights import MAX_HEADS, MAX_LAYERS
@@ -244,7 +244,7 @@ class RelativeAttention(nn.Module):
         def kept_table() -> Tensor:
             return self.position(_relative_positions(positions.shape[1], _KEPT_POSITIONS, positions.device))
 
-        if frames > _KEPT_POSITIONS:
+        if frames > _KEPT_POSITIONS or not is_plain(self.position, nn.Linear):
             return self.position(own_rows(positions))
         return own_rows(derived([self.position], "positions", kept_table))
 

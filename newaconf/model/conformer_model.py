@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from newaconf.model.base import CtcModel, EncoderParts, Mask
 from newaconf.model.conformer import ConformerEncoder, EncoderConfig
+from newaconf.model.derived import is_intercepted
 from newaconf.model.features import FrontendConfig, LogMel
 from newaconf.model.heads import DandaHead, Head, Transducer, TransducerConfig
-from newaconf.model.low_precision import HAS_FAST_INT8, Precision, current_precision
+from newaconf.model.low_precision import HAS_FAST_INT8, Precision, current_precision, int8_works
 from newaconf.model.padding import Encoded, Length
 from newaconf.model.weights import assign_weights, build_on_meta, hash_weights
 from newaconf.text import IMPORTED_TEXT, TextConfig, Tokenizer
@@ -131,7 +132,16 @@ class ConformerModel(CtcModel):
     @property
     def quickest_precision(self) -> Precision:
         gains = self.packs_in_int8 and self.config.encoder.width >= _MIN_INT8_WIDTH
-        return "int8" if gains and HAS_FAST_INT8 and self.device.type == "cpu" else "fp32"
+        is_fast = gains and HAS_FAST_INT8 and self.device.type == "cpu"
+        return "int8" if is_fast and not self._is_customised and int8_works() else "fp32"
+
+    @property
+    def _is_customised(self) -> bool:
+        """Whether it runs a user's code, which expects one padded batch at a time."""
+        ours = "newaconf.", "torch.nn.modules."
+        return any(
+            is_intercepted(each) or not type(each).__module__.startswith(ours) for each in self.modules()
+        )
 
     @property
     def packs_in_int8(self) -> bool:

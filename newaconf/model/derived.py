@@ -7,8 +7,20 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 Value = TypeVar("Value")
+
+
+def is_intercepted(module: nn.Module) -> bool:
+    """Whether a hook or a patch makes a call to the module do more than its class says."""
+    own_hooks = module._forward_hooks or module._forward_pre_hooks
+    return bool(own_hooks or _global_forward_hooks or _global_forward_pre_hooks) or "forward" in vars(module)
+
+
+def is_plain(layer: nn.Module, kind: type[nn.Module]) -> bool:
+    """Whether the layer's weights say all that it does, so that values derived from them can stand for it."""
+    return type(layer) is kind and not is_intercepted(layer)
 
 
 class _Stamp:
@@ -21,9 +33,22 @@ class _Stamp:
         # Fused optimizers and writes to `.data` do not raise the version, so a few values are watched too.
         self._watched = parameter.detach().reshape(-1)[:: parameter.numel() // self._SAMPLES + 1]
         self._values = self._watched.clone()
+        self._parameter = parameter.detach()
+        self._checksums = self._checksums_of(self._parameter)
 
     def matches(self, parameter: Tensor) -> bool:
+        """This is quick enough for every product, but can miss a write to part of `.data`."""
         return self._version_of(parameter) == self._version and torch.equal(self._watched, self._values)
+
+    def is_intact(self) -> bool:
+        """This reads every value."""
+        return torch.equal(self._checksums_of(self._parameter), self._checksums)
+
+    @staticmethod
+    def _checksums_of(parameter: Tensor) -> Tensor:
+        """A sum for each row, which is weighted so that the order of its values counts."""
+        rows = parameter.reshape(len(parameter), -1)
+        return rows @ torch.linspace(1, 2, rows.shape[1], dtype=rows.dtype)
 
     @staticmethod
     def _version_of(parameter: Tensor) -> tuple[int, int]:
@@ -61,3 +86,11 @@ def derived(
         if not (entry and entry.matches(kind, parameters)):
             entry = _entries[layers[0]] = _Entry(kind, list(map(_Stamp, parameters)), make())
     return entry.value
+
+
+def forget_outdated(model: nn.Module) -> None:
+    """Drop the values whose weights have changed in any way. This takes one pass over those weights."""
+    with _lock:
+        for layer in model.modules():
+            if (entry := _entries.get(layer)) and not all(stamp.is_intact() for stamp in entry.stamps):
+                del _entries[layer]

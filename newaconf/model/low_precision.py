@@ -7,17 +7,23 @@ The 8-bit products call oneDNN operators that torch does not document. Its publi
 `torch.ao`, are deprecated for removal, and have only one scale for all frames.
 """
 
+import logging
+import math
 import platform
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from newaconf.model.derived import derived
+from newaconf.model.derived import derived, is_plain
+from newaconf.utils.errors import first_line
+
+logger = logging.getLogger(__name__)
 
 Precision = Literal["fp32", "int8", "bf16"]
 
@@ -73,9 +79,9 @@ def replace_linears(layers: Iterable[nn.Module]) -> None:
 
 
 def project(x: Tensor, *layers: Linear) -> Sequence[Tensor]:
-    """The output of each of several layers of one size. Below fp32, x is rounded and multiplied only once."""
+    """The output of each of several layers. Below fp32, x is rounded and multiplied only once."""
     precision = current_precision()
-    if precision == "fp32" or not _are_plain(*layers):
+    if precision == "fp32" or not _can_join(layers):
         return [layer(x) for layer in layers]
     return _LINEARS[precision](x, layers).chunk(len(layers), -1)
 
@@ -86,7 +92,7 @@ def norm_then_linear(x: Tensor, norm: nn.LayerNorm, linear: Linear) -> Tensor:
     A trained norm makes a few channels far larger than the rest, and they would take up a frame's whole
     range. So each channel's size is shared evenly with its weights, as in SmoothQuant (Xiao et al., 2023).
     """
-    if current_precision() != "int8" or not _are_plain(linear):
+    if current_precision() != "int8" or not (is_plain(linear, Linear) and _can_rescale(norm)):
         return linear(norm(x))
 
     def balance() -> tuple[Tensor, Tensor, tuple[_Int8Weight, Tensor | None]]:
@@ -98,9 +104,14 @@ def norm_then_linear(x: Tensor, norm: nn.LayerNorm, linear: Linear) -> Tensor:
     return _int8_product(functional.layer_norm(x, norm.normalized_shape, gain, shift, norm.eps), *packed)
 
 
-def _are_plain(*layers: nn.Module) -> bool:
-    """A layer that a user has wrapped, as with an adapter, does more than its weights say."""
-    return all(type(layer) is Linear for layer in layers)
+def _can_join(layers: Sequence[Linear]) -> bool:
+    if not all(is_plain(layer, Linear) for layer in layers):
+        return False
+    return len({(layer.weight.shape, layer.bias is None) for layer in layers}) == 1
+
+
+def _can_rescale(norm: nn.LayerNorm) -> bool:
+    return is_plain(norm, nn.LayerNorm) and norm.bias is not None
 
 
 def _bf16_linear(x: Tensor, layers: Sequence[Linear]) -> Tensor:
@@ -157,6 +168,30 @@ def _to_bytes(x: Tensor, scales: Tensor, largest: int, zero_point: int) -> Tenso
     """
     offsets = x.new_full(x.shape[-1:], 2**23 + zero_point)  # A scalar would keep torch from vectorising.
     return torch.addcmul(offsets, x, scales, value=largest).view(torch.int32).to(torch.uint8)
+
+
+@cache
+def int8_works() -> bool:
+    """Whether the operators, which any release of torch may change, still give the right products."""
+    linear, conv = Linear(32, 16, device="meta"), nn.Conv2d(16, 16, 3, device="meta")
+    for layer in linear, conv:  # Random weights would disturb a seeded run.
+        layer.weight, layer.bias = nn.Parameter(_waves(layer.weight.shape)), nn.Parameter(_waves([16]))
+    rows, image = _waves((4, 32)), _waves((1, 16, 4, 4)).relu()
+    try:
+        with torch.no_grad(), use_precision("int8"):
+            found = linear(rows), low_precision_conv2d(image, conv)
+            exact = nn.Linear.forward(linear, rows), conv(image)
+        if all((ours - real).norm() < 0.1 * real.norm() for ours, real in zip(found, exact, strict=True)):
+            return True
+        reason = "its products are wrong"
+    except (AttributeError, RuntimeError, TypeError) as error:
+        reason = first_line(error)
+    logger.warning("torch %s cannot multiply in 8 bits here: %s", torch.__version__, reason)
+    return False
+
+
+def _waves(shape: Sequence[int]) -> Tensor:
+    return torch.arange(math.prod(shape), dtype=torch.float32, device="cpu").square().sin().view(*shape)
 
 
 # Rounded copies of the weights

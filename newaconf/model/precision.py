@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from newaconf.model.base import AcousticModel
-from newaconf.model.low_precision import HAS_INT8, Precision, use_precision
+from newaconf.model.low_precision import HAS_INT8, Precision, int8_works, use_precision
 from newaconf.model.padding import Encoded, pad
 from newaconf.utils.errors import require
 
@@ -21,8 +21,10 @@ def choose_precision(model: AcousticModel, setting: PrecisionSetting) -> Precisi
         return model.quickest_precision
     if setting == "reference":
         return model.reference_precision
-    can_run = setting != "int8" or (HAS_INT8 and model.device.type == "cpu")
-    require(can_run, "The precision int8 needs --device cpu and an x86 processor. Use auto, fp32 or bf16.")
+    if setting == "int8":
+        is_x86 = HAS_INT8 and model.device.type == "cpu"
+        require(is_x86, "The precision int8 needs --device cpu and an x86 processor. Use auto, fp32 or bf16.")
+        require(int8_works(), "The precision int8 does not work in this version of torch. Use fp32.")
     return setting
 
 

@@ -3,6 +3,7 @@
 import copy
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import soundfile
@@ -13,7 +14,7 @@ import newaconf
 from newaconf.inference import Recognizer
 from newaconf.model import encode_in, load_model, pad, save_model, use_precision
 from newaconf.model.cpu_kernels import SubsamplingConv2d
-from newaconf.model.low_precision import HAS_FAST_INT8, Linear, norm_then_linear, project
+from newaconf.model.low_precision import HAS_FAST_INT8, Linear, int8_works, norm_then_linear, project
 from newaconf.utils.errors import UserError
 from tests.helpers import RATE, bursts, tiny_model
 from tests.w2v_berts import tiny_w2v_bert
@@ -74,6 +75,91 @@ def test_a_layer_that_was_wrapped_is_still_called():
     layers, x = [Linear(8, 8), nn.Sequential(Linear(8, 8), nn.ReLU())], torch.randn(3, 8)
     assert run_in("int8", project, x, *layers)[1].min() == 0
     assert run_in("int8", norm_then_linear, x, nn.LayerNorm(8), layers[1]).min() == 0
+
+
+class Doubled(nn.LayerNorm):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+def double(layer):
+    layer.register_forward_hook(lambda _layer, _inputs, output: 2 * output)
+
+
+CHANGES = {
+    "hooked": lambda layer: double(layer.attention.value),
+    "hooked_norm": lambda layer: double(layer.feed_forward1.norm),
+    "hooked_input": lambda layer: layer.feed_forward1.expand.register_forward_pre_hook(lambda _, x: -x[0]),
+    "hooked_positions": lambda layer: double(layer.attention.position),
+    "patched": lambda layer: setattr(layer.attention.value, "forward", torch.sin),
+    "subclassed_norm": lambda layer: setattr(layer.feed_forward1, "norm", Doubled(32)),
+    "other_norm": lambda layer: setattr(layer.feed_forward1, "norm", nn.RMSNorm(32)),
+    "norm_without_bias": lambda layer: setattr(layer.feed_forward1, "norm", nn.LayerNorm(32, bias=False)),
+    "key_without_bias": lambda layer: setattr(layer.attention.key, "bias", None),
+    "wrapped_positions": lambda layer: setattr(layer.attention, "position", nn.Sequential(Linear(32, 32))),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@torch.no_grad()
+def test_a_change_to_a_layer_has_the_effect_that_it_has_in_fp32(change):
+    model, clips = tiny_model(width=32, layers=1), [torch.from_numpy(CLIPS[4])]
+    layer = model.encoder.layers[0]
+    # Or else these modules would add too little to tell.
+    for weight in (
+        layer.attention.position.weight,
+        layer.attention.value.weight,
+        layer.feed_forward1.output.weight,
+    ):
+        weight *= 10
+    model.encoder.input_scale = 1.0
+    before = encode_in("int8", model, clips).frames
+    CHANGES[change](layer)
+    found, exact = (encode_in(precision, model, clips).frames for precision in ("int8", "fp32"))
+    assert_near(found, exact, 0.05)
+    if not change.endswith(("bias", "other_norm")):
+        assert (found - exact).norm() < (before - exact).norm() / 2
+
+
+def test_auto_leaves_a_model_with_hooks_or_foreign_layers_in_fp32():
+    asr, shapes = Recognizer(tiny_model(width=192, layers=1), "cpu"), []
+    with asr.model.encoder.register_forward_hook(lambda _, __, output: shapes.append(output.frames.shape)):
+        asr.transcribe(CLIPS[3:5], RATE)
+    assert [shape[0] for shape in shapes] == [2]
+    assert asr.precision == "int8"
+    asr.model.encoder.layers[0].norm = Doubled(192)
+    assert asr.precision == "fp32"
+
+
+@pytest.mark.parametrize(
+    "name", ["feed_forward1.expand", "attention.value", "attention.position", "convolution.output"]
+)
+def test_one_row_that_is_edited_through_data_is_noticed(name):
+    asr = Recognizer(tiny_model(layers=1), "cpu", "int8")
+    before = asr.log_probs(CLIPS[3], RATE)
+    weight = asr.model.encoder.layers[0].get_submodule(name).weight
+    weight.data[1, 1:] = weight.data[1, 1:].flip(0)
+    after = asr.log_probs(CLIPS[3], RATE)
+    assert not torch.equal(after, before)
+    assert torch.equal(after, Recognizer(copy.deepcopy(asr.model), "cpu", "int8").log_probs(CLIPS[3], RATE))
+
+
+@pytest.mark.parametrize("operator", ["qlinear_pointwise", "qconv_pointwise"])
+@pytest.mark.parametrize("is_missing", [True, False])
+def test_auto_is_fp32_if_torch_has_changed_an_operator(monkeypatch, caplog, operator, is_missing):
+    real = getattr(torch.ops.onednn, operator)
+    wrong = None if is_missing else SimpleNamespace(default=lambda *arguments: 2 * real(*arguments))
+    monkeypatch.setattr(torch.ops.onednn, operator, wrong)
+    model, state = tiny_model(width=192, layers=1), torch.get_rng_state()
+    int8_works.cache_clear()
+    try:
+        assert Recognizer(model, "cpu").precision == "fp32"
+        with pytest.raises(UserError, match="this version of torch"):
+            Recognizer(model, "cpu", "int8")
+    finally:
+        int8_works.cache_clear()
+    assert "8 bits" in caplog.text
+    assert torch.equal(torch.get_rng_state(), state)
 
 
 @torch.no_grad()
