@@ -19,7 +19,7 @@ import torch
 from torch import distributed
 from torch.multiprocessing import ProcessExitedException, spawn
 
-from newaconf.utils.errors import UserError
+from newaconf.utils.errors import UserError, require
 from newaconf.utils.progress import console
 
 Value = TypeVar("Value")
@@ -47,6 +47,11 @@ def launch(work: Callable[[Process], Value], device: torch.device, count: int) -
     If torchrun has started this process as one of several, those are the processes, and each gets its own
     result. Only the first one logs anything but errors.
     """
+    require(
+        count == 1 or device.index is None,
+        f"Several processes cannot all use {device}. Leave --device out, and name their GPUs in "
+        "CUDA_VISIBLE_DEVICES.",
+    )
     if distributed.is_torchelastic_launched():
         # The store outlives both this call and a restart of the processes.
         prefix = f"newaconf/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_launch_numbers)}"

@@ -9,7 +9,7 @@ import torch
 
 from newaconf.utils import work_queue
 from newaconf.utils.errors import UserError
-from newaconf.utils.processes import Process
+from newaconf.utils.processes import Process, launch
 from newaconf.utils.work_queue import WorkQueue
 
 ITEMS = {7: "a", 3: "b", 5: "c"}
@@ -59,3 +59,8 @@ def test_a_mistake_in_another_process_is_raised_in_the_first(share):
 
     with pytest.raises(UserError, match="No such model"):
         share(refuse)
+
+
+def test_several_processes_do_not_pass_over_the_gpu_that_was_named():
+    with pytest.raises(UserError, match="cannot all use cuda:1"):
+        launch(print, torch.device("cuda:1"), 2)
