@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+import torch
 
 from newaconf.audio import Clip, read_audio
 from newaconf.cli import main
@@ -13,6 +14,9 @@ from tests.pretend_gpu import run_in_fork
 
 # Going through torch's and transformers' objects again and again takes the collector a tenth of the run.
 gc.set_threshold(50_000)
+# The first backward pass starts a thread for each GPU, after which a fork cannot take gradients. Exporting
+# and compiling make torch believe in a GPU, so the first pass has to come before them.
+torch.ones((), requires_grad=True).backward()
 
 
 def pytest_collection_modifyitems(items):
@@ -25,6 +29,8 @@ def pytest_pyfunc_call(pyfuncitem):
     """A test that needs the pretend GPU gets a process of its own, so that no other test sees the device."""
     if not pyfuncitem.get_closest_marker("pretend_gpu"):
         return None
+    if torch.accelerator.is_available():
+        pytest.skip("beside a real GPU, a fork cannot take gradients; run `make test-gpu`")
     arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.obj).parameters}
     if failure := run_in_fork(lambda: pyfuncitem.obj(**arguments)):
         pytest.fail(failure, pytrace=False)

@@ -3,7 +3,7 @@ import copy
 import numpy as np
 import pytest
 
-from newaconf.decode import ctc_beam_batched
+from newaconf.decode import cuda_graphs
 from newaconf.inference import Recognizer
 from newaconf.model import TransducerConfig
 from newaconf.train import CtcTask
@@ -38,6 +38,6 @@ def test_decoding_between_steps_keeps_nothing_of_older_weights_or_shorter_batche
 
     fresh = tiny_model(transducer=TransducerConfig(16, 1, 16))
     fresh.load_state_dict(model.state_dict())
-    monkeypatch.setattr(ctc_beam_batched, "_cannot_capture", {model.device})
+    monkeypatch.setattr(cuda_graphs, "_cannot_capture", {model.device})
     assert found == decode(CtcTask(fresh.to(device), UNMASKED), [2, 1.5, 1])
     assert found != decode(untrained, [2, 1.5, 1])
