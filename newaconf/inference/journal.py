@@ -15,10 +15,11 @@ from newaconf.audio import Clip
 from newaconf.decode import Hypothesis, Transcript
 from newaconf.formats import Segment, Word
 from newaconf.inference.batches import POOL_SECONDS
-from newaconf.inference.ledger import Origin, append_line, digest
+from newaconf.inference.ledger import Origin, append_line
 from newaconf.inference.parts import split_into_parts, transcribe_parts
 from newaconf.inference.transcriber import Transcriber
 from newaconf.model import CtcModel
+from newaconf.utils.files import digest
 from newaconf.utils.progress import track
 from newaconf.utils.work_queue import WorkQueue
 

@@ -20,7 +20,7 @@ from typing import Literal
 from urllib.parse import quote
 
 from newaconf.audio import Clip
-from newaconf.utils.files import file_sha256, file_stamp, parse_json, replacing
+from newaconf.utils.files import digest, file_sha256, file_stamp, parse_json, replacing
 
 logger = logging.getLogger(__name__)
 
@@ -148,10 +148,6 @@ def append_line(path: Path, value: object, known_as: Path | None = None) -> None
     except OSError as error:
         error.filename = str(known_as or path)
         raise
-
-
-def digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
 
 
 def _ledger_of(path: Path) -> Path:

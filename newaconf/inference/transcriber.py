@@ -12,14 +12,13 @@ from newaconf.audio import Clip
 from newaconf.decode import BeamSearch, Transcript
 from newaconf.diarisation import Speakers
 from newaconf.inference.documents import Request
-from newaconf.inference.ledger import digest
 from newaconf.inference.recognizer import Recognizer, as_recognizer
 from newaconf.inference.search import Words, list_words
 from newaconf.inference.turns import TurnSegmenter
 from newaconf.model import CtcModel, Head, Precision, PrecisionSetting
 from newaconf.text import Script
 from newaconf.utils.errors import UserError, first_few, require
-from newaconf.utils.files import StrPath, file_sha256
+from newaconf.utils.files import StrPath, digest, file_sha256
 
 logger = logging.getLogger(__name__)
 

@@ -5,7 +5,6 @@ JSON that describes its arrays, then the arrays, and then a checksum. One that i
 """
 
 import errno
-import hashlib
 import json
 import logging
 import math
@@ -25,7 +24,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from newaconf import __version__
-from newaconf.utils.files import cache_folder, exclusive
+from newaconf.utils.files import cache_folder, digest, exclusive
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +49,7 @@ def cached_arrays(key: object, build: Callable[[], Arrays]) -> dict[str, NDArray
     """What `build` gives. It is stored under `key`, which is any JSON value, unless that is None."""
     if key is None:
         return in_memory(build())
-    name = hashlib.sha256(json.dumps([key, __version__, _VERSION, sys.byteorder]).encode()).hexdigest()[:32]
+    name = digest([key, __version__, _VERSION, sys.byteorder])
     path = cache_folder() / "language-models" / f"{name}.tables"
     if stored := _read(path):
         return stored

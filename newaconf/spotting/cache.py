@@ -9,11 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from newaconf.audio import AudioError, Clip
-from newaconf.inference import digest
 from newaconf.model import CtcModel, Precision
 from newaconf.spotting.lattice import ARC, Lattice, compute_lattices
 from newaconf.utils.errors import UserError
-from newaconf.utils.files import cache_folder, file_sha256, write_atomically
+from newaconf.utils.files import cache_folder, digest, file_sha256, write_atomically
 from newaconf.utils.progress import track
 
 logger = logging.getLogger(__name__)

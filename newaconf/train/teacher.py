@@ -29,14 +29,14 @@ from newaconf.data import (
     sorted_batches,
 )
 from newaconf.decode import Decoder, GreedyDecoder
-from newaconf.inference import digest, load, map_encoded, map_speech
+from newaconf.inference import load, map_encoded, map_speech
 from newaconf.model import CtcModel, Encoded, pad, standardise
 from newaconf.text import TAG, WORD_START
 from newaconf.train.dataset import Example, Manifests, SkippedClip, TrainingData, load_training_data
 from newaconf.train.distributed import Processes
 from newaconf.train.tasks import Task
 from newaconf.utils.errors import UserError, first_few, require
-from newaconf.utils.files import StrPath, file_sha256, remove_partial_files, write_atomically
+from newaconf.utils.files import StrPath, digest, file_sha256, remove_partial_files, write_atomically
 
 logger = logging.getLogger(__name__)
 
@@ -237,11 +237,12 @@ class Teacher:
                 raise _has_gone(path)
             if not labels:
                 silent.append(str(recording))
+            written = audio_filepath(recording.path, Path())
             for number, (start, end, text) in enumerate(labels):
                 offset, duration = round(recording.offset + start, 6), round(end - start, 6)
                 clip = replace(recording, offset=offset, duration=duration)
                 self.states.places.setdefault(clip, (path, str(number)))
-                row = {"audio_filepath": audio_filepath(clip.path, Path()), "offset": offset}
+                row = {"audio_filepath": written, "offset": offset}
                 row |= {"duration": duration, **channel_field(clip), "text": text, "model_labelled": True}
                 segments.append(Utterance(clip, text, duration, row=row))
         if silent:

@@ -153,6 +153,11 @@ def to_json_lines(rows: Iterable[Mapping[str, Any]]) -> str:
     return "".join(_to_json_line(row) + "\n" for row in rows)
 
 
+def digest(value: object) -> str:
+    """A short hash of plain values. Ledgers and caches store it, so the way it is made must not change."""
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
+
+
 def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "newaconf"
 
