@@ -7,6 +7,7 @@ from newaconf.audio.read import (
     Clip,
     Samples,
     TooLong,
+    Transient,
     count_channels,
     estimate_seconds,
     is_named_as_audio,

@@ -6,11 +6,10 @@ from functools import lru_cache
 from typing import Annotated, NamedTuple
 
 import numpy as np
-import soxr
 from numpy.typing import NDArray
 from pydantic import Field
 
-from newaconf.audio.read import Clip, Samples, measure_seconds, read_audio
+from newaconf.audio.read import Clip, Samples, measure_seconds, read_audio, resample
 from newaconf.utils import settings
 from newaconf.utils.progress import track
 
@@ -123,7 +122,7 @@ class Augmenter:
         copy, dynamic = item // len(self._seconds), self._config.dynamic
 
         if speed != 1:
-            samples = soxr.resample(samples, self._sample_rate * speed, self._sample_rate)
+            samples = resample(samples, self._sample_rate * speed, self._sample_rate)
         if copy == _VOLUME_COPY:
             samples = samples * np.float32(10 ** (fixed.uniform(*_VOLUME_DB) / 20))
         if copy == _NOISY_COPY:

@@ -1,4 +1,7 @@
-"""Any ordinary audio file, or array, as mono float32 samples at the rate that a model wants."""
+"""Any ordinary audio file, or array, as mono float32 samples at the rate that a model wants.
+
+Each audio library is imported where it is called, so that a model can be loaded and given arrays without any.
+"""
 
 import logging
 import math
@@ -14,8 +17,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import soundfile
-import soxr
 from numpy.typing import ArrayLike, NDArray
 
 from newaconf.audio.headers import Headers, read_headers
@@ -61,12 +62,24 @@ class TooLong(AudioError):
     """A clip has passed the length that its reader can hold."""
 
 
+@dataclass
+class Transient:
+    """Audio that has no file of its own, such as bytes or an array. `name` stands for it in messages.
+
+    `seconds` is noted when it has been read to its end, since it is gone by the time a draft is written.
+    """
+
+    name: str
+    seconds: float = 0.0
+
+
 @dataclass(frozen=True)
 class Clip:
     """A file (its `path` may be given as a string), or the `duration` seconds of it that begin at `offset`.
 
     `channel` counts from 1. Without one, the channels are averaged, as `downmix` does it.
     `is_utterance` says that a manifest gives this clip a transcript, so a short one is decoded in one piece.
+    With `transient`, the file is only a temporary copy, which no message or draft may name.
     """
 
     path: Path
@@ -74,6 +87,7 @@ class Clip:
     duration: float | None = None
     channel: int | None = None
     is_utterance: bool = field(default=False, compare=False)
+    transient: Transient | None = field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.path, Path):
@@ -82,7 +96,17 @@ class Clip:
             raise AudioError(f"{self.path}: a clip's offset and duration cannot be negative")
 
     def __str__(self) -> str:
-        return f"{self.path} at {self.offset:g} s" if self.offset else str(self.path)
+        return f"{self.name} at {self.offset:g} s" if self.offset else self.name
+
+    @property
+    def name(self) -> str:
+        """The whole recording, as messages name it."""
+        return self.transient.name if self.transient else str(self.path)
+
+    @property
+    def recording(self) -> Path | None:
+        """The user's own file, if there is one."""
+        return None if self.transient else self.path
 
 
 def read_audio(
@@ -122,12 +146,13 @@ def estimate_seconds(clip: Clip) -> float:
     return 0.0
 
 
-def count_channels(path: Path) -> int:
-    """The number of channels with which a file begins."""
-    with _naming(Clip(path)), closing(_file_blocks(Clip(path))) as blocks, suppress(EOFError):
+def count_channels(clip: Clip) -> int:
+    """The number of channels with which the clip's file begins."""
+    whole = Clip(clip.path, transient=clip.transient)
+    with _naming(whole), closing(_file_blocks(whole)) as blocks, suppress(EOFError):
         for _, block in blocks:
             return block.shape[1]
-    raise AudioError(f"{path}: there are no samples")
+    raise AudioError(f"{whole}: there are no samples")
 
 
 def is_named_as_audio(path: Path) -> bool:
@@ -163,7 +188,15 @@ def to_samples(array: ArrayLike, rate: int, sample_rate: int, max_seconds: float
     if samples.ndim == 2:
         samples = downmix(samples.T if len(samples) <= samples.shape[1] else samples)
     _check_finite(samples)
-    return samples if rate == sample_rate else soxr.resample(samples, rate, sample_rate)
+    return resample(samples, rate, sample_rate)
+
+
+def resample(samples: Samples, rate: float, wanted_rate: int) -> Samples:
+    if rate == wanted_rate:
+        return samples
+    import soxr
+
+    return soxr.resample(samples, rate, wanted_rate)
 
 
 def _check_rate(rate: int) -> None:
@@ -191,6 +224,8 @@ def _resampled(blocks: _Blocks, sample_rate: int) -> Iterator[Samples]:
         if rate == sample_rate:
             yield from (block for _, block in run)
             continue
+        import soxr
+
         resampler = soxr.ResampleStream(rate, sample_rate, num_channels=1)
         for _, block in run:
             yield resampler.resample_chunk(block)
@@ -203,15 +238,20 @@ def _decode(clip: Clip, max_seconds: float = math.inf, whole: bool = False) -> _
     with _naming(clip), closing(_file_blocks(clip)) as blocks:
         for rate, block in _mono(_handle_truncation(blocks, clip, whole), clip.channel):
             frames[rate] += len(block)
-            _check_length(sum(count / each for each, count in frames.items()), max_seconds)
+            seconds = sum(count / each for each, count in frames.items())
+            _check_length(seconds, max_seconds)
             _check_finite(block)
             yield rate, block
         _check_length(frames.total(), math.inf)
+    if clip.transient and not clip.offset and clip.duration is None:
+        clip.transient.seconds = seconds
 
 
 @contextmanager
 def _naming(clip: Clip) -> Iterator[None]:
     """Turn any failure to read into an `AudioError` that names the clip."""
+    import soundfile
+
     try:
         yield
     except (OSError, ValueError, soundfile.LibsndfileError) as error:
@@ -226,7 +266,7 @@ def _file_blocks(clip: Clip) -> _Blocks:
     if headers.joined_parts:
         yield from _joined_blocks(clip, headers.joined_parts)
     elif headers.holds_more:
-        _warn_once(f"{path}: it is longer than its header says, and is read to its end")
+        _warn_once(path, f"{clip.name}: it is longer than its header says, and is read to its end")
         yield from _container_blocks(clip, ignore_length=True)
     # libsndfile would try MPEG, and print what it thinks of it.
     elif not headers.is_mpeg and (sound := _open_sound(path)) is not None:
@@ -240,6 +280,8 @@ def _file_blocks(clip: Clip) -> _Blocks:
 
 def _open_sound(path: Path) -> Any:
     """The file as libsndfile opens it, or None if FFmpeg has to read it."""
+    import soundfile
+
     try:
         # By name: given a descriptor, it closes one that it refuses or does not, by version and by system.
         # The folder keeps it from taking a file that is named - for standard input.
@@ -254,6 +296,8 @@ def _open_sound(path: Path) -> Any:
 
 
 def _sound_blocks(sound: Any, clip: Clip) -> _Blocks:
+    import soundfile
+
     rate = sound.samplerate
     position = round(clip.offset * rate)
     stop = math.inf if clip.duration is None else position + round(clip.duration * rate)
@@ -332,13 +376,13 @@ def _handle_truncation(blocks: _Blocks, clip: Clip, whole: bool) -> _Blocks:
                 "the file is cut off; copy it again, or if no speech is lost, save it with an audio editor"
             ) from None
         if clip.duration is None or seconds < clip.duration - 1 / LOWEST_RATE:
-            _warn_once(f"{clip.path}: the file is cut off, and is read as far as it goes")
+            _warn_once(clip.path, f"{clip.name}: the file is cut off, and is read as far as it goes")
     if whole and seconds and (overshoot := (clip.duration or 0.0) - seconds) > _MAX_OVERSHOOT_SECONDS:
         raise AudioError(f"the segment ends {overshoot:.1f} s after its recording")
 
 
 @cache  # A long recording is read twice, or once for each of its clips.
-def _warn_once(message: str) -> None:
+def _warn_once(path: Path, message: str) -> None:
     logger.warning("%s", message)
 
 

@@ -11,11 +11,10 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
-import soxr
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from newaconf.audio.read import Clip, Samples, stream_audio
+from newaconf.audio.read import Clip, Samples, resample, stream_audio
 from newaconf.audio.vad import FRAME_SECONDS, SAMPLE_RATE, VoiceActivity, detect_speech, measure_levels
 from newaconf.utils.errors import UserError
 from newaconf.utils.progress import track
@@ -250,5 +249,5 @@ def excerpts(blocks: Iterable[Samples], spans: Iterable[tuple[int, int]]) -> Ite
 def _blocks(source: Clip | Samples, rate: int, wanted_rate: int) -> Iterable[Samples]:
     if isinstance(source, Clip):
         return stream_audio(source, wanted_rate)
-    samples = source if rate == wanted_rate else soxr.resample(source, rate, wanted_rate)
+    samples = resample(source, rate, wanted_rate)
     return np.split(samples, range(_BLOCK_SAMPLES, len(samples), _BLOCK_SAMPLES))

@@ -44,7 +44,9 @@ def _known_format(name: str | None) -> str | None:
 
 def transcribe(
     model: Model,
-    inputs: Annotated[list[Path], Argument(metavar="AUDIO|FOLDER|MANIFEST|EAF...")],
+    inputs: Annotated[
+        list[str], Argument(metavar="AUDIO|FOLDER|MANIFEST|EAF...", help="Or - for audio on standard input.")
+    ],
     output: Annotated[
         str | None,
         Option(

@@ -2,17 +2,19 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import InitVar, asdict, dataclass, field, replace
 from functools import lru_cache
 from math import inf, prod
 from statistics import fmean
-from typing import Annotated, Any, Generic, NamedTuple, TypeVar
+from typing import Annotated, Any, Generic, NamedTuple, Protocol, TypeVar
 
 from pydantic import Field
 
 from newaconf.formats import Segment, Word
 from newaconf.model import CtcModel, Encoded, Head, punctuate
 from newaconf.text import Script, Tokenizer, check_script, transliterate
+from newaconf.utils.errors import UserError
+from newaconf.utils.files import StrPath
 from newaconf.utils.settings import PositiveInt, section
 
 State = TypeVar("State")
@@ -96,6 +98,16 @@ class Hypothesis:
     listed: float | None = None
 
 
+class Source(Protocol):
+    """The audio of a transcript, which a `Recognizer` attaches. It does the work on files."""
+
+    def to_text(self, transcript: "Transcript", format: str, timestamps: bool) -> str: ...
+
+    def save(
+        self, transcript: "Transcript", path: StrPath, format: str | None, timestamps: bool, overwrite: bool
+    ) -> None: ...
+
+
 @dataclass(frozen=True)
 class Transcript:
     """The result for one clip. A clip that failed has no text, and an `error` that says why.
@@ -112,6 +124,43 @@ class Transcript:
     trained_on: bool = field(default=False, compare=False)  # The model was trained on this clip.
     words: tuple[Word, ...] = field(default=(), compare=False, repr=False)
     segments: tuple[Segment, ...] = field(default=(), compare=False, repr=False)
+    source: InitVar[Source | None] = (
+        None  # It is no field, so `asdict` gives plain values. `replace` keeps it.
+    )
+
+    def __post_init__(self, source: Source | None) -> None:
+        vars(self)["source"] = source
+
+    def to_dict(self) -> dict[str, Any]:
+        """Every field, as values that JSON holds. The segments and the n-best list are as in JSON Lines."""
+        return {
+            "text": self.text,
+            "confidence": self.confidence,
+            "segments": [_segment_row(segment) for segment in self.segments],
+            "words": [asdict(word) for word in self.words],
+            "n_best": [_hypothesis_row(hypothesis) for hypothesis in self.n_best],
+            "error": self.error,
+            "cut_short": self.cut_short,
+            "trained_on": self.trained_on,
+        }
+
+    def to_text(self, format: str = "text", *, timestamps: bool = False) -> str:
+        """What `newaconf transcribe --format` prints for this clip, such as "srt" or "eaf"."""
+        return self._source().to_text(self, format, timestamps)
+
+    def save(
+        self, path: StrPath, format: str | None = None, *, timestamps: bool = False, overwrite: bool = False
+    ) -> None:
+        """Write the file that `newaconf transcribe -o` would. By default, its name decides the `format`.
+
+        A file that is in the way is replaced only with `overwrite`. If it was edited, a copy is then kept.
+        """
+        self._source().save(self, path, format, timestamps, overwrite)
+
+    def _source(self) -> Source:
+        if source := vars(self).get("source"):
+            return source
+        raise UserError("Only a transcript that a Recognizer has made can be written.")
 
     def in_script(self, script: Script) -> "Transcript":
         """This transcript in "newa" or "iso15919", with its words, segments and n-best list."""
@@ -150,9 +199,8 @@ def _hypothesis_row(hypothesis: Hypothesis) -> dict[str, Any]:
 
 
 def _segment_row(segment: Segment) -> dict[str, Any]:
-    return {
-        key: value for key, value in asdict(segment).items() if value or key not in ("speaker", "channel")
-    }
+    row = asdict(segment) | {"words": [asdict(word) for word in segment.words]}
+    return {key: value for key, value in row.items() if value or key not in ("speaker", "channel")}
 
 
 class Token(NamedTuple):

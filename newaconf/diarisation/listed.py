@@ -20,7 +20,7 @@ _NOTABLE_SECONDS = 1.0
 
 
 class ListedTurns:
-    """The turns that an RTTM file, or a folder of them, gives to `recordings`. None stands for an array."""
+    """The turns that an RTTM file, or a folder of them, gives to `recordings`. None is audio with no file."""
 
     def __init__(self, source: Path, recordings: Collection[Path | None]) -> None:
         self._source = source
@@ -39,7 +39,7 @@ class ListedTurns:
         if not (listed := self.listed_for(recording)):
             raise AudioError(self._no_turns(recording))
         turns = sorted(_joined(map(_named, listed)), key=lambda turn: turn.start)
-        name, left_out = recording or "An array", speech_frames(activity)
+        name, left_out = recording or "The audio", speech_frames(activity)
         for turn in turns:
             start, end = max(turn.start - _MARGIN_SECONDS, 0), turn.end + _MARGIN_SECONDS
             left_out[round(start / FRAME_SECONDS) : round(end / FRAME_SECONDS)] = False
@@ -86,7 +86,8 @@ class ListedTurns:
     def _no_turns(self, recording: Path | None) -> str:
         known = first_few([f"'{name}'" for name in self._by_name])
         if recording is None:
-            return f"{self._source} has turns for {known}. For an array, give a file with only its turns."
+            cure = "For an array or a stream, give a file with only its turns"
+            return f"{self._source} has turns for {known}. {cure}."
         return (
             f"{self._source} has no turns for {recording}, only for {known}. "
             f"The second field of its lines should be '{rttm_name(recording.stem)}'."

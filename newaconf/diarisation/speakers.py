@@ -32,20 +32,25 @@ class Speakers:
         self.by_channel = choice == "channels"
         self._count: int | None = None
         self._listed: ListedTurns | None = None
-        if not isinstance(choice, PathLike) and re.fullmatch(r"-?\d{1,9}", str(choice)):
-            self._count = int(choice)
+        if _is_count(choice):
+            self._count = int(str(choice))
             require(1 <= self._count <= MAX_SPEAKERS, f"{_CHOICES}, not {choice}.")
-        elif choice not in ("auto", "channels"):
+        elif self.are_listed(choice):
             if not isinstance(choice, str | PathLike) or not os.path.exists(choice):  # noqa: PTH110
                 raise UserError(f"{_CHOICES}. There is no file '{choice}'.")
-            self._listed = ListedTurns(Path(choice), {clip.path if clip else None for clip in clips})
+            self._listed = ListedTurns(Path(choice), {clip.recording if clip else None for clip in clips})
         self.by_voice = not (self.by_channel or self._listed)
         self.files = self._listed.files if self._listed else []
+
+    @staticmethod
+    def are_listed(choice: int | StrPath) -> bool:
+        """Whether `choice` names RTTM files. Only then is `clips` read, to match its recordings to them."""
+        return not _is_count(choice) and choice not in ("auto", "channels")
 
     def setting(self, clips: Iterable[Clip]) -> object:
         """Plain values that are equal whenever the choice for `clips` is. Ledgers store their digest."""
         if self._listed:
-            paths = dict.fromkeys(clip.path for clip in clips)
+            paths = dict.fromkeys(clip.recording for clip in clips)
             return [list(map(astuple, self._listed.listed_for(path))) for path in paths]
         return "channels" if self.by_channel else self._count or "auto"
 
@@ -54,9 +59,9 @@ class Speakers:
 
         `tracks` are its channels if `by_channel`, or else itself. `activities` are the VAD's output for each.
         """
-        path = tracks[0].path if isinstance(tracks[0], Clip) else None
+        clip = tracks[0] if isinstance(tracks[0], Clip) else None
         if self._listed:
-            return self._listed.turns(path, activities[0])
+            return self._listed.turns(clip.recording if clip else None, activities[0])
         if self.by_channel:
             turns, expected = turns_from_channels(tracks, activities), len(activities)
         else:
@@ -68,5 +73,10 @@ class Speakers:
                 message += f" on {expected} channels. If people share a microphone, give their number instead"
             elif expected:
                 message += f", not {expected}"
-            logger.log(logging.WARNING if expected else logging.INFO, "%s: %s.", path or "An array", message)
+            name = clip.name if clip else "An array"
+            logger.log(logging.WARNING if expected else logging.INFO, "%s: %s.", name, message)
         return turns
+
+
+def _is_count(choice: int | StrPath) -> bool:
+    return not isinstance(choice, PathLike) and bool(re.fullmatch(r"-?\d{1,9}", str(choice)))

@@ -63,27 +63,30 @@ _Target = TypeVar("_Target")
 
 
 def to_eaf(
-    segments: Sequence[Segment], recording: StrPath, folder: StrPath, channel: int | None = None
+    segments: Sequence[Segment], recording: StrPath | None, folder: StrPath, channel: int | None = None
 ) -> str:
     """Return a draft of `recording` in EAF 3.0, whose link to it works once it is saved in `folder`.
 
     Words are on an independent tier, so that moving or splitting a segment never involves them.
     """
-    return tiers_to_eaf(lay_out_tiers(segments, channel), Path(recording), Path(folder))
+    return tiers_to_eaf(
+        lay_out_tiers(segments, channel), Path(recording) if recording else None, Path(folder)
+    )
 
 
-def tiers_to_eaf(tiers: list[DraftTier], recording: Path, folder: Path) -> str:
+def tiers_to_eaf(tiers: list[DraftTier], recording: Path | None, folder: Path) -> str:
     """As `to_eaf`, for tiers that are laid out already."""
     date = datetime.now(UTC).isoformat(timespec="seconds")
     document = Element("ANNOTATION_DOCUMENT", _SCHEMA, AUTHOR="", DATE=date, FORMAT="3.0", VERSION="3.0")
     header = SubElement(document, "HEADER", MEDIA_FILE="", TIME_UNITS="milliseconds")
-    SubElement(
-        header,
-        "MEDIA_DESCRIPTOR",
-        MEDIA_URL=absolute_link(recording),
-        MIME_TYPE=mime_type(recording),
-        RELATIVE_MEDIA_URL=relative_link(recording, folder),
-    )
+    if recording:
+        SubElement(
+            header,
+            "MEDIA_DESCRIPTOR",
+            MEDIA_URL=absolute_link(recording),
+            MIME_TYPE=mime_type(recording),
+            RELATIVE_MEDIA_URL=relative_link(recording, folder),
+        )
     slots = _add_time_order(document, tiers)
     numbers = count(1)
     for tier in tiers:

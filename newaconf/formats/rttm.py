@@ -25,7 +25,7 @@ _TURN = re.compile(
 )
 _EXAMPLE = "SPEAKER tape1 1 12.5 3.25 <NA> <NA> Ram <NA> <NA>"
 _MAX_LINE_CHARACTERS = 1000
-_UNKNOWN_SPEAKER = "unknown"
+_UNKNOWN_SPEAKER, _UNKNOWN_RECORDING = "unknown", "audio"
 
 
 @dataclass(frozen=True)
@@ -43,10 +43,11 @@ def rttm_name(name: str) -> str:
     return unicodedata.normalize("NFC", one_line(name)).replace(" ", "_")
 
 
-def to_rttm(segments: Sequence[Segment], recording: Path, channel: int | None = None) -> str:
+def to_rttm(segments: Sequence[Segment], recording: Path | None, channel: int | None = None) -> str:
     """Return a line for each segment."""
+    name = (rttm_name(recording.stem) or "_") if recording else _UNKNOWN_RECORDING
     return "".join(
-        f"SPEAKER {rttm_name(recording.stem) or '_'} {each.channel or channel or 1} "
+        f"SPEAKER {name} {each.channel or channel or 1} "
         f"{each.start:.3f} {each.end - each.start:.3f} <NA> <NA> "
         f"{rttm_name(each.speaker or '') or _UNKNOWN_SPEAKER} <NA> <NA>\n"
         for each in segments

@@ -44,12 +44,16 @@ class Segment:
 
 @dataclass(frozen=True)
 class Draft:
-    """The segments of a `recording`, or of one `channel` of it, in order, to be saved in `folder`."""
+    """The segments of a `recording`, or of one `channel` of it, in order, to be saved in `folder`.
+
+    Audio that was not a file has no `recording`, and gives its length in `seconds` instead.
+    """
 
     segments: Sequence[Segment]
-    recording: Path
+    recording: Path | None
     folder: Path
     channel: int | None
+    seconds: float = 0.0
 
 
 @dataclass(frozen=True)

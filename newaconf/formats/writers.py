@@ -19,7 +19,8 @@ class Writer(NamedTuple):
 
 
 def _write_textgrid(draft: Draft) -> str:
-    return to_textgrid(draft.segments, measure_seconds(Clip(draft.recording)), draft.channel)
+    seconds = measure_seconds(Clip(draft.recording)) if draft.recording else draft.seconds
+    return to_textgrid(draft.segments, seconds, draft.channel)
 
 
 # These two formats list clips, of any number of recordings, and `inference` writes them itself.

@@ -28,6 +28,7 @@ Result = TypeVar("Result")
 Pool = list[AudioSegment | EndOfClip]
 
 POOL_SECONDS = 1800.0  # This much audio is held, sorted by length and searched at a time.
+_POOL_ITEMS = 8192  # Clips that are silent or that fail add no seconds.
 _BATCH_SECONDS = 120.0
 _CPU_BATCH_SECONDS = 30.0  # More would only overflow the caches.
 _SECONDS_AT_ONCE = 480.0  # In the batches of all cores together, which bounds the memory.
@@ -41,7 +42,7 @@ def pools(stream: Iterable[AudioSegment | EndOfClip], sample_rate: int) -> Itera
     for item in stream:
         pool.append(item)
         samples += len(item.samples) if isinstance(item, AudioSegment) else 0
-        if samples >= POOL_SECONDS * sample_rate:
+        if samples >= POOL_SECONDS * sample_rate or len(pool) == _POOL_ITEMS:
             yield pool
             pool.clear()
             samples = 0

@@ -26,6 +26,7 @@ from newaconf.utils.files import StrPath, check_not_read, file_sha256, to_json_l
 
 logger = logging.getLogger(__name__)
 
+STANDARD_INPUT = "-"  # As an input, and as the `audio_filepath` of any audio that was not a file.
 _MAX_PADDING_SECONDS = 0.25  # What an encoder may add to a recording.
 
 
@@ -33,7 +34,10 @@ class Request:
     """What to transcribe, and where to, checked for options that contradict each other.
 
     `output` is None for standard output. With `to_folder`, it gets a file for each recording.
+    `stream` is the copy of standard input, or of bytes, that takes the place of `inputs` once it is read.
     """
+
+    stream: Clip | None = None
 
     def __init__(
         self,
@@ -119,6 +123,8 @@ def list_documents(request: Request) -> list[Document]:
         # A manifest may be replaced by itself with its transcripts added.
         protected = [path for path in request.inputs if not (request.format == "jsonl" and is_manifest(path))]
         check_not_read([output], protected)
+    if request.stream:
+        return [clip_document(request, Utterance(request.stream, row={"audio_filepath": STANDARD_INPUT}))]
     if request.format in LIST_SUFFIXES:
         return [_ClipList(request, gather_utterances(request.inputs, _folder_of(output)), output)]
     recordings, suffix = list(find_recordings(request.inputs)), WRITERS[request.format].suffix
@@ -127,6 +133,12 @@ def list_documents(request: Request) -> list[Document]:
         f"One {suffix} file cannot hold {len(recordings)} recordings. Name a folder: -o drafts/",
     )
     return [_recording_document(request, recordings[0], output)]
+
+
+def clip_document(request: Request, utterance: Utterance) -> Document:
+    """The document of a request for one clip."""
+    kind = _ClipList if request.format in LIST_SUFFIXES else _RecordingDraft
+    return kind(request, [utterance], request.output)
 
 
 @dataclass(frozen=True)
@@ -198,7 +210,9 @@ class _RecordingDraft(_ClipList):
             return "".join(f"{line}\n" for line in self._lines(segments))
         channels = {clip.channel for clip in self.clips}
         channel = channels.pop() if len(channels) == 1 else None
-        draft = Draft(segments, self.clips[0].path, _folder_of(self.path), channel)
+        clip = self.clips[0]
+        seconds = clip.transient.seconds if clip.transient else 0.0
+        draft = Draft(segments, clip.recording, _folder_of(self.path), channel, seconds)
         return WRITERS[self._request.format].write(draft)
 
 
@@ -225,7 +239,7 @@ def _recording_document(request: Request, recording: Recording, path: Path | Non
 
 def _as_output_row(utterance: Utterance, path: Path | None, channel: int | None) -> Utterance:
     """The utterance with a row that leads a later command from `path` to the same audio and channel."""
-    if path:
+    if path and utterance.clip.recording:
         utterance = with_path_from(path.parent, utterance)
     if channel is None:
         return utterance

@@ -1,18 +1,23 @@
 """What `newaconf transcribe` does: find the documents that are still to be written, and write them."""
 
 import logging
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
+from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from newaconf.audio import Clip
 from newaconf.decode import Transcript
 from newaconf.diarisation import Speakers
-from newaconf.inference.documents import Document, Request, list_documents
+from newaconf.inference.documents import STANDARD_INPUT, Document, Request, list_documents
+from newaconf.inference.inputs import FileContent, copy_to_file, is_file_content, is_many
 from newaconf.inference.journal import remove_journal, transcribe_resumably
 from newaconf.inference.ledger import IfExists, Ledger
 from newaconf.inference.parts import split_into_parts, transcribe_parts
@@ -46,7 +51,7 @@ class Transcription:
 
 def transcribe(
     model: StrPath | Recognizer,
-    inputs: StrPaths,
+    inputs: StrPaths | FileContent,
     output: StrPath | None = None,
     *,
     format: str | None = None,
@@ -75,6 +80,7 @@ def transcribe(
 
     The options are those of the command, and `tiers` is its --tier. With no `output`, the result holds the
     text. Work that is already done is not done again, and a draft that someone has edited is never lost.
+    `inputs` may instead be one audio file's bytes, a binary file object, or "-" for standard input.
 
     `nproc` processes share the work, each with its own GPU. With None they are those that torchrun has
     started, if any. Each of them must then make this call, and all but the first get an empty result.
@@ -82,7 +88,8 @@ def transcribe(
     check_script(script)
     check_precision(precision)
     tiers = [tiers] if isinstance(tiers, str) else tiers
-    request = Request(as_paths(inputs), output, format, timestamps, n_best, tiers, channel, speakers)
+    paths, stream = _paths_or_stream(inputs)
+    request = Request(paths, output, format, timestamps, n_best, tiers, channel, speakers)
     options = Options(
         model=model,
         language=language,
@@ -101,7 +108,12 @@ def transcribe(
         script=script,
         batch_size=batch_size,
     )
-    if nproc == 1 or (nproc is None and not torch.distributed.is_torchelastic_launched()):
+    is_alone = nproc == 1 or (nproc is None and not torch.distributed.is_torchelastic_launched())
+    if stream is not None:
+        require(is_alone, "Several processes cannot share one stream of audio. Leave out --nproc.")
+        require(not request.to_folder, "A stream of audio has no name for its transcript. Give -o a file.")
+        request.stream = _read_stream(stream)
+    if is_alone:
         return _run(request, options, overwrite, queue=None)
     require(nproc is None or nproc > 1, f"'nproc' must be at least 1, not {nproc}.")
     is_loaded = isinstance(model, Recognizer)
@@ -109,6 +121,28 @@ def transcribe(
     # A loaded model stays where its caller has put it, so its process takes no GPU.
     kind = choose_device("cpu" if is_loaded else device)
     return launch(partial(_run_in_process, request, options, overwrite), kind, nproc or 1)
+
+
+def _paths_or_stream(inputs: Any) -> tuple[list[Path], FileContent | str | None]:
+    """Only the string "-" is standard input, so that ./- and Path("-") can name a file."""
+    given = list(inputs) if is_many(inputs) and not isinstance(inputs, str | PathLike) else [inputs]
+    for each in given:
+        if is_file_content(each) or (isinstance(each, str) and each == STANDARD_INPUT):
+            require(len(given) == 1, "A stream of audio, such as standard input, must be the only input.")
+            return [], each
+        require(
+            isinstance(each, str | PathLike),
+            f"Cannot transcribe a {type(each).__name__} here. Use newaconf.load(model).transcribe instead.",
+        )
+    return as_paths(given), None
+
+
+def _read_stream(stream: FileContent | str) -> Clip:
+    if not isinstance(stream, str):
+        return copy_to_file(stream, "the audio")
+    is_piped = sys.stdin is not None and not sys.stdin.isatty()
+    require(is_piped, "The input - reads audio from standard input. Pipe some in, or name a file.")
+    return copy_to_file(sys.stdin.buffer, "standard input")
 
 
 def _run_in_process(request: Request, options: Options, overwrite: bool, process: Process) -> Transcription:

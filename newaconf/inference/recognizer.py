@@ -1,10 +1,11 @@
 """Audio in, transcripts out: the one inference path."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import compress
-from os import PathLike
+from itertools import chain, compress
+from operator import length_hint
 from typing import Any, TypeVar, overload
 
 import torch
@@ -17,14 +18,16 @@ from newaconf.decode import BeamSearch, Decoder, GreedyDecoder, Transcript
 from newaconf.diarisation import Speakers
 from newaconf.formats import Turn
 from newaconf.inference.batches import NOT_FINITE, inference_mode, map_encoded, map_pool, pools
+from newaconf.inference.inputs import OneClip, each_input, is_many, list_clips, only_input
+from newaconf.inference.saving import Source
 from newaconf.inference.search import Words, open_search, with_words
 from newaconf.inference.sources import (
     Audio,
     AudioSegment,
     as_clip,
-    has_own_rate,
     speech_segments,
     uncut_segments,
+    without_traceback,
 )
 from newaconf.inference.stitching import Decoded, stitch_turns
 from newaconf.inference.turns import TurnSegmenter
@@ -106,16 +109,16 @@ class Recognizer:
         return self.model.reference_precision if self.precision_setting == "auto" else self.precision
 
     @overload
-    def transcribe(self, audio: Audio, sample_rate: int | None = ..., **options: Any) -> Transcript: ...
+    def transcribe(self, audio: OneClip, sample_rate: int | None = ..., **options: Any) -> Transcript: ...
 
     @overload
     def transcribe(
-        self, audio: list[Any], sample_rate: int | None = ..., **options: Any
+        self, audio: Iterable[Any], sample_rate: int | None = ..., **options: Any
     ) -> list[Transcript]: ...
 
     def transcribe(  # type: ignore[misc]
         self,
-        audio: Audio | list[Any],
+        audio: OneClip | Iterable[Any],
         sample_rate: int | None = None,
         *,
         head: Head | None = None,
@@ -125,14 +128,17 @@ class Recognizer:
         batch_size: int = 32,
         words: Words | None = None,
     ) -> Transcript | list[Transcript]:
-        """Transcribe a path, a `Clip`, an array with its `sample_rate`, an `(array, rate)` pair, or a list.
+        """Transcribe one clip. Any iterable of clips, or the path of a manifest, gives a list.
+
+        A clip is a path, a `Clip`, an audio file's bytes, a binary file object, an array with its
+        `sample_rate`, an `(array, rate)` pair, or an audio value of the `datasets` library.
 
         A single clip that cannot be used raises `AudioError`. In a list it gets a transcript with an
         `error`, and the rest go on. `beam_search` explains `words`, and `transcribe_each` the other options.
         """
         if words is not None:
             search = with_words(search, words) if search else self.beam_search(head=head, words=words)
-        is_list = isinstance(audio, list | tuple) and not has_own_rate(audio)
+        is_list = is_many(audio)
         clips: Any = audio if is_list else [audio]
         transcripts = self.transcribe_each(
             clips,
@@ -149,7 +155,7 @@ class Recognizer:
 
     def transcribe_each(
         self,
-        clips: Sequence[Any],
+        clips: Iterable[Any] | StrPath,
         sample_rate: int | None = None,
         *,
         head: Head | None = None,
@@ -161,27 +167,34 @@ class Recognizer:
     ) -> Iterator[Transcript]:
         """Yield the transcript of each clip, in order, without waiting for the last.
 
+        `clips` is a manifest or any iterable, which is read about half an hour of audio ahead.
         `head` is "ctc" or "rnnt", and defaults to the model's choice. Decoding is greedy unless `search`
         is given, as `beam_search` makes it; each transcript can then keep its `n_best` hypotheses.
         `speakers` gives each segment a speaker. It is their number, "auto", "channels", or an RTTM file.
         With `strict`, a clip that cannot be used raises `AudioError`.
         """
-        is_one_clip = isinstance(clips, str | PathLike | Clip) or has_own_rate(clips)
-        require(not is_one_clip, "transcribe_each takes a list of clips. For one clip, use transcribe.")
+        clips = list_clips(clips, "transcribe_each")
         model, decoder = self.model, self._decoder(head, search, n_best)
-        trained_on = _trained_on(model, clips)
+        count, inputs = length_hint(clips) or None, each_input(clips)
+        if speakers is not None and not isinstance(speakers, TurnSegmenter):
+            listed = list(inputs) if Speakers.are_listed(speakers) else []
+            speakers = TurnSegmenter(Speakers(speakers, (as_clip(each.audio) for each in listed)))
+            inputs = chain(listed, inputs)
+        sources: deque[Source] = deque()  # Of the clips that are on their way. They hold no samples.
+
+        def read_inputs() -> Iterator[Audio]:
+            for each in inputs:
+                sources.append(Source(each.utterance(sample_rate), by_speaker=speakers is not None))
+                yield each.audio
 
         # Read the clips, and cut their speech into segments. An n-best list needs its clip in one piece.
         if speakers is None:
-            segments = (uncut_segments if n_best else speech_segments)(model, clips, sample_rate)
+            segments = (uncut_segments if n_best else speech_segments)(model, read_inputs(), sample_rate)
         else:
             require(not n_best, "An n-best list is of a whole clip, so it cannot go with --speakers.")
-            if not isinstance(speakers, TurnSegmenter):
-                speakers = TurnSegmenter(Speakers(speakers, map(as_clip, clips)))
-            segments = speakers.segments(model, clips, sample_rate)
-        number = 0  # The clip whose `parts` are being gathered. A long one spans several pools.
-        parts: dict[Turn | None, list[tuple[Window, Transcript]]] = {}
-        with progress_bar("Transcribing", len(clips)) as advance:
+            segments = speakers.segments(model, read_inputs(), sample_rate)
+        parts: dict[Turn | None, list[tuple[Window, Transcript]]] = {}  # A long clip's span several pools.
+        with progress_bar("Transcribing", count) as advance:
             for pool in pools(segments, model.sample_rate):
                 # Encode a pool of segments in batches, and decode a hypothesis for each position in it.
                 prepared = map_pool(model, pool, decoder.prepare, batch_size, advance, self.precision)
@@ -190,20 +203,21 @@ class Recognizer:
                 hypotheses = dict(zip(prepared, decoded, strict=True))
 
                 # At the end of each clip, stitch its hypotheses into a transcript.
+                trained_on = _trained_on(model, [source.clip for source in sources])
                 for position, item in enumerate(pool):
                     if isinstance(item, AudioSegment):
                         hypothesis = hypotheses.get(position, Transcript("", NOT_FINITE))
                         parts.setdefault(item.turn, []).append((item.window, hypothesis))
                         continue
-                    clip = as_clip(clips[number])
-                    transcript = self._join(parts, clip, number, item.error)
+                    source = sources.popleft()
+                    transcript = self._join(parts, source.clip, item.error)
                     if transcript.error and strict:
-                        raise item.error or AudioError(transcript.error)
+                        raise without_traceback(item.error or AudioError(transcript.error))
                     if transcript.error:
                         logger.warning("%s", transcript.error)
-                    yield replace(transcript, trained_on=clip in trained_on)
+                    yield replace(transcript, trained_on=source.clip in trained_on, source=source.kept())
                     advance(0 if parts else 1)  # Encoding has counted a clip that has segments.
-                    number, parts = number + 1, {}
+                    parts = {}
 
     def beam_search(
         self,
@@ -234,28 +248,31 @@ class Recognizer:
         search = open_search(model, lm, head, beam=beam, **weights)
         return search if words is None else with_words(search, words)
 
-    def log_probs(self, audio: Audio, sample_rate: int | None = None) -> Tensor:
+    def log_probs(self, audio: OneClip, sample_rate: int | None = None) -> Tensor:
         """The CTC head's output for one clip: a CPU tensor [frames, pieces + 1], blank last."""
         model = self.model.as_a(CtcModel, "log_probs")
 
         def of_only_clip(encoded: Encoded) -> list[Tensor]:
             return [model.log_probs(encoded.frames[0, : int(encoded.lengths[0])]).cpu()]
 
-        (result,) = map_encoded(model, [audio], of_only_clip, sample_rate, 1, 1, self._scoring_precision)
+        clips = [only_input(audio, "log_probs")]
+        (result,) = map_encoded(model, clips, of_only_clip, sample_rate, 1, 1, self._scoring_precision)
         if isinstance(result, AudioError):
-            raise result
+            raise without_traceback(result)
         return result
 
     def map_encoded(
         self,
-        clips: Sequence[Any],
+        clips: Iterable[Any] | StrPath,
         function: Callable[[Encoded], Sequence[Result]],
         sample_rate: int | None = None,
         batch_size: int = 32,
     ) -> list[Result | AudioError]:
         """For each uncut clip, what `function` gives for its row of an encoded batch, or else its error."""
         model, precision = self.model, self._scoring_precision
-        results = list(map_encoded(model, clips, function, sample_rate, batch_size, len(clips), precision))
+        clips = list_clips(clips, "map_encoded")
+        audio, count = (each.audio for each in each_input(clips)), length_hint(clips) or None
+        results = list(map_encoded(model, audio, function, sample_rate, batch_size, count, precision))
         for result in results:
             if isinstance(result, AudioError):
                 logger.warning("%s", result)
@@ -276,19 +293,13 @@ class Recognizer:
             heads = self.model.as_a(CtcModel, "Choosing a head").heads
             require(head in heads, f"This model has no '{head}' head, only {' and '.join(heads)}.")
 
-    def _join(
-        self,
-        parts: Mapping[Turn | None, Decoded],
-        clip: Clip | None,
-        number: int,
-        error: AudioError | None,
-    ) -> Transcript:
+    def _join(self, parts: Mapping[Turn | None, Decoded], clip: Clip, error: AudioError | None) -> Transcript:
         """One clip's transcript, from those of its segments. If any of them failed, the clip has failed."""
         errors = [part.error for own in parts.values() for _, part in own if part.error]
         if errors or error:
             return Transcript("", errors[0] if errors else str(error))
-        transcript = stitch_turns(parts, clip.offset if clip else 0)
-        name = clip or f"clip {number + 1}"
+        transcript = stitch_turns(parts, clip.offset)
+        name = str(clip)  # A log's record would keep the clip, and so its temporary file.
         if not parts:
             logger.warning("%s: no speech was found", name)
         if transcript.cut_short:
@@ -301,7 +312,6 @@ class Recognizer:
         return transcript
 
 
-def _trained_on(model: AcousticModel, clips: Sequence[Audio]) -> set[Clip]:
+def _trained_on(model: AcousticModel, clips: Sequence[Clip]) -> set[Clip]:
     """The clips that share speech with the model's training data."""
-    files = [clip for clip in map(as_clip, clips) if clip]
-    return set(compress(files, overlapping_record(files, model.trained_on)))
+    return set(compress(clips, overlapping_record(clips, model.trained_on)))

@@ -30,7 +30,8 @@ from newaconf.utils.files import StrPath
 from newaconf.utils.progress import read_ahead
 
 Array = np.ndarray | Tensor
-Audio = StrPath | Clip | Array | tuple[Array, int]
+# `inputs` brings every other kind of audio to one of these. An error stands for a clip that it could not get.
+Audio = StrPath | Clip | Array | tuple[Array, int] | AudioError
 
 # Models learn from short clips, and do worse on long ones well before their limit.
 MAX_UTTERANCE_SECONDS = 30.0
@@ -165,9 +166,13 @@ def as_source(
 
 def as_array(audio: Audio, array_rate: int | None) -> tuple[np.ndarray, int]:
     """Audio that is not a file, with all of its channels, and its rate."""
+    if isinstance(audio, AudioError):
+        raise without_traceback(audio)
     array, rate = audio if isinstance(audio, tuple) and has_own_rate(audio) else (audio, array_rate)
     if not isinstance(array, Array):
-        raise UserError(f"Cannot transcribe a {type(array).__name__}. Give a path or an array.")
+        raise UserError(
+            f"Cannot transcribe a {type(array).__name__}. Give a path, bytes, a file or an array."
+        )
     if rate is None:
         raise UserError("An array needs its rate: give sample_rate=16000, or (array, 16000).")
     if array.ndim == 2 and 2 < array.shape[0] <= array.shape[1]:

@@ -59,7 +59,10 @@ class TurnSegmenter:
                 yield EndOfClip()
 
     def _plan_of_recording(self, model: AcousticModel, clip: Clip) -> _Plan:
-        whole = Clip(clip.path, channel=None if self._speakers.by_channel else clip.channel)
+        channel = None if self._speakers.by_channel else clip.channel
+        whole = Clip(clip.path, channel=channel, transient=clip.transient)
+        if clip.transient:  # It never comes again.
+            return _plan(model, whole, None, self._speakers)
         if whole not in self._plans:
             try:
                 self._plans[whole] = _plan(model, whole, None, self._speakers)
@@ -146,14 +149,14 @@ def _read(model: AcousticModel, audio: Audio, array_rate: int | None, plan: _Pla
 def _channels(audio: Audio, array_rate: int | None) -> Sequence[Audio]:
     channels: Sequence[Audio]
     if clip := as_clip(audio):
-        channels = [replace(clip, channel=number + 1) for number in range(count_channels(clip.path))]
+        channels = [replace(clip, channel=number + 1) for number in range(count_channels(clip))]
     else:
         array, rate = as_array(audio, array_rate)
         rows = np.atleast_2d(array)
         channels = [(row, rate) for row in (rows if len(rows) <= rows.shape[1] else rows.T)]
     if len(channels) < 2:
         raise AudioError(
-            f"{clip.path if clip else 'an array'}: --speakers channels needs a channel for each speaker, "
+            f"{clip.name if clip else 'an array'}: --speakers channels needs a channel for each speaker, "
             "and it has only one; give the number of speakers instead"
         )
     return channels
