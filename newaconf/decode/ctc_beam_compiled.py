@@ -13,10 +13,10 @@ import torch
 from numpy.typing import NDArray
 
 from newaconf.decode.base import SearchSettings
-from newaconf.decode.compiling import compiled, inlined
 from newaconf.decode.ctc_frames import CtcPath, TopSymbols
 from newaconf.decode.fusion_tables import HASH_BASE, OFF_TREE, ROOT, FusionTables
 from newaconf.lm import UNKNOWN_ID
+from newaconf.utils.compiling import compiled, inlined
 
 # An entry of the beam has the fields of `Texts`, its score and last symbol, and what `_look_up_finish` keeps.
 # `source` is choice * beam + parent for the likeliest candidate in it, whose own score is `likeliest`.

@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from newaconf.decode.compiling import compiled
+from newaconf.utils.compiling import compiled
 
 Indices = NDArray[np.int64]
 

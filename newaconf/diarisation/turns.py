@@ -31,7 +31,7 @@ def best_path(scores: Floats, change_costs: Floats) -> Indices:
 
 @cache
 def _compiled_viterbi() -> Callable[..., None]:
-    from newaconf.decode.compiling import compiled  # numba is slow to load.
+    from newaconf.utils.compiling import compiled  # numba is slow to load.
 
     return compiled("the search for speakers' turns")(_viterbi)
 

@@ -7,8 +7,8 @@ each letter that it adds, drops or changes. Words are the innermost axis, so tha
 import numpy as np
 from numpy.typing import NDArray
 
-from newaconf.decode.compiling import compiled, inlined
 from newaconf.spotting.lattice import MAX_ARCS
+from newaconf.utils.compiling import compiled, inlined
 
 Integers = NDArray[np.int32]
 

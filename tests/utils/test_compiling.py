@@ -5,7 +5,7 @@ import runpy
 import numba
 import pytest
 
-from newaconf.decode.compiling import compiled
+from newaconf.utils.compiling import compiled
 
 
 @pytest.fixture
