@@ -17,7 +17,7 @@ from torch.nn import functional
 
 from newaconf.model.cpu_kernels import Dropout, SubsamplingConv2d, biased_attention, is_quicker_by_clip
 from newaconf.model.derived import derived, is_plain
-from newaconf.model.low_precision import Linear, norm_then_linear, project
+from newaconf.model.low_precision import Linear, can_fuse, int8_feed_forward, project
 from newaconf.model.padding import Encoded, Length, Padding, by_clip, pad, padding_mask
 from newaconf.model.weights import MAX_HEADS, MAX_LAYERS
 from newaconf.utils import settings
@@ -171,7 +171,9 @@ class FeedForward(nn.Module):
         self.output = Linear(factor * width, width)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.output(self.dropout(functional.silu(norm_then_linear(x, self.norm, self.expand))))
+        if can_fuse(self.norm, self.expand, self.output) and not self.training and is_plain(self.dropout, Dropout):
+            return int8_feed_forward(x, self.norm, self.expand, self.output)
+        return self.output(self.dropout(functional.silu(self.expand(self.norm(x)))))
 
 
 def position_encoding(config: EncoderConfig, frames: int, device: torch.device) -> Tensor:

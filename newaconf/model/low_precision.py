@@ -14,6 +14,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
+from types import ModuleType
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -86,22 +87,32 @@ def project(x: Tensor, *layers: Linear) -> Sequence[Tensor]:
     return _LINEARS[precision](x, layers).chunk(len(layers), -1)
 
 
-def norm_then_linear(x: Tensor, norm: nn.LayerNorm, linear: Linear) -> Tensor:
-    """`linear(norm(x))`, which in 8 bits is more accurate than the two in turn.
+def can_fuse(norm: nn.LayerNorm, *linears: Linear) -> bool:
+    """Whether `int8_feed_forward` may stand for these layers now."""
+    if current_precision() != "int8" or not is_plain(norm, nn.LayerNorm) or norm.bias is None:
+        return False
+    return all(is_plain(layer, Linear) and layer.bias is not None for layer in linears)
+
+
+def int8_feed_forward(x: Tensor, norm: nn.LayerNorm, expand: Linear, output: Linear) -> Tensor:
+    """`output(silu(expand(norm(x))))`, which in 8 bits is quicker and more accurate than the four in turn.
 
     A trained norm makes a few channels far larger than the rest, and they would take up a frame's whole
     range. So each channel's size is shared evenly with its weights, as in SmoothQuant (Xiao et al., 2023).
     """
-    if current_precision() != "int8" or not (is_plain(linear, Linear) and _can_rescale(norm)):
-        return linear(norm(x))
 
     def balance() -> tuple[Tensor, Tensor, tuple[_Int8Weight, Tensor | None]]:
         sizes = torch.hypot(norm.weight, norm.bias).clamp_(min=_MIN_PEAK)
-        factors = (linear.weight.norm(dim=0).clamp_(min=_MIN_PEAK) / sizes).sqrt_()
-        return norm.weight * factors, norm.bias * factors, _pack_linear(linear.weight / factors, linear.bias)
+        factors = (expand.weight.norm(dim=0).clamp_(min=_MIN_PEAK) / sizes).sqrt_()
+        return norm.weight * factors, norm.bias * factors, _pack_linear(expand.weight / factors, expand.bias)
 
-    gain, shift, packed = derived([linear, norm], "balanced", balance)
-    return _int8_product(functional.layer_norm(x, norm.normalized_shape, gain, shift, norm.eps), *packed)
+    gain, shift, (weight, _) = derived([expand, norm], "balanced", balance)
+    rows, peaks = _round_frames(functional.layer_norm(x, norm.normalized_shape, gain, shift, norm.eps))
+    sums = _multiply(rows, weight)
+    hidden = torch.empty(sums.shape, dtype=torch.uint8)
+    arrays = sums.numpy(), expand.bias.numpy(force=True)
+    _kernels().round_activated_rows(*arrays, _MAX_INPUT, _INPUT_ZERO_POINT, hidden.numpy(), peaks.numpy())
+    return _int8_product(hidden, peaks, [output]).view(*x.shape[:-1], -1)
 
 
 def _can_join(layers: Sequence[Linear]) -> bool:
@@ -110,28 +121,26 @@ def _can_join(layers: Sequence[Linear]) -> bool:
     return len({(layer.weight.shape, layer.bias is None) for layer in layers}) == 1
 
 
-def _can_rescale(norm: nn.LayerNorm) -> bool:
-    return is_plain(norm, nn.LayerNorm) and norm.bias is not None
-
-
 def _bf16_linear(x: Tensor, layers: Sequence[Linear]) -> Tensor:
     weight, bias = derived(layers, "bf16", lambda: _round_to_bf16(*_joined(layers)))
     return functional.linear(x.detach().bfloat16(), weight, bias).float()
 
 
 def _int8_linear(x: Tensor, layers: Sequence[Linear]) -> Tensor:
-    return _int8_product(x, *derived(layers, "int8", lambda: _pack_linear(*_joined(layers))))
-
-
-def _int8_product(x: Tensor, weight: _Int8Weight, bias: Tensor | None) -> Tensor:
-    rows = x.detach().reshape(-1, x.shape[-1]).float()
-    peaks = torch.maximum(rows.amax(1, keepdim=True), rows.amin(1, keepdim=True).neg_()).clamp_(min=_MIN_PEAK)
-    unsigned = _to_bytes(rows, peaks.reciprocal(), _MAX_INPUT, _INPUT_ZERO_POINT)
-    y = torch.ops.onednn.qlinear_pointwise.default(
-        unsigned, 1.0, _INPUT_ZERO_POINT, *weight, None, *_FLOAT_OUTPUT
-    )
-    y = y.mul_(peaks) if bias is None else torch.addcmul(bias.detach(), y, peaks, out=y)
+    y = _int8_product(*_round_frames(x), layers)
     return y.view(*x.shape[:-1], y.shape[1])
+
+
+def _int8_product(rows: Tensor, peaks: Tensor, layers: Sequence[Linear]) -> Tensor:
+    """From what `_round_frames` gives to the outputs [frames, width] of all the layers."""
+    weight, bias = derived(layers, "int8", lambda: _pack_linear(*_joined(layers)))
+    y, peaks = _multiply(rows, weight), peaks[:, None]
+    return y.mul_(peaks) if bias is None else torch.addcmul(bias.detach(), y, peaks, out=y)
+
+
+def _multiply(rows: Tensor, weight: _Int8Weight) -> Tensor:
+    operator = torch.ops.onednn.qlinear_pointwise.default
+    return operator(rows, 1.0, _INPUT_ZERO_POINT, *weight, None, *_FLOAT_OUTPUT)
 
 
 _LINEARS = {"bf16": _bf16_linear, "int8": _int8_linear}
@@ -152,22 +161,29 @@ def low_precision_conv2d(x: Tensor, conv: nn.Conv2d) -> Tensor:
         packed = torch.ops.onednn.qconv_prepack(weight, scales, 1.0, 0, *geometry, None)
         return _Int8Weight(packed, scales, zero_points)
 
-    peak = x.detach().amax().clamp(min=_MIN_PEAK)
-    unsigned = _to_bytes(x.detach().movedim(1, -1), peak.reciprocal(), _MAX_UNSIGNED_INPUT, 0).movedim(-1, 1)
+    image = x.movedim(1, -1)
+    row, peak = _round_frames(image.reshape(1, -1), _MAX_UNSIGNED_INPUT, 0)
+    unsigned = row.view(image.shape).movedim(-1, 1)
     scale = float(peak) / _MAX_UNSIGNED_INPUT
     return torch.ops.onednn.qconv_pointwise.default(
         unsigned, scale, 0, *derived([conv], "int8", pack), conv.bias, *geometry, *_FLOAT_OUTPUT
     )
 
 
-def _to_bytes(x: Tensor, scales: Tensor, largest: int, zero_point: int) -> Tensor:
-    """Round `x * scales * largest + zero_point` to uint8.
+def _round_frames(
+    x: Tensor, largest: int = _MAX_INPUT, zero_point: int = _INPUT_ZERO_POINT
+) -> tuple[Tensor, Tensor]:
+    """From [..., width] to bytes [frames, width], and the peak [frames] that `largest` stands for in each."""
+    rows = x.detach().float().contiguous().view(-1, x.shape[-1])
+    rounded, peaks = torch.empty(rows.shape, dtype=torch.uint8), rows.new_empty(len(rows))
+    _kernels().round_rows(rows.numpy(), largest, zero_point, rounded.numpy(), peaks.numpy())
+    return rounded, peaks
 
-    From 2 ** 23 on, a float32 is a whole number that lies in its lowest bits. This takes a third as long as
-    `round` and `to(torch.uint8)`.
-    """
-    offsets = x.new_full(x.shape[-1:], 2**23 + zero_point)  # A scalar would keep torch from vectorising.
-    return torch.addcmul(offsets, x, scales, value=largest).view(torch.int32).to(torch.uint8)
+
+def _kernels() -> ModuleType:
+    from newaconf.model import int8_kernels  # numba is slow to load, and only 8 bits need it.
+
+    return int8_kernels
 
 
 @cache
@@ -215,7 +231,7 @@ def _pack_linear(weight: Tensor, bias: Tensor | None) -> tuple[_Int8Weight, Tens
 
 
 def _quantise(weight: Tensor) -> _Int8Weight:
-    rows = weight.flatten(1)
+    rows = weight.contiguous().flatten(1)  # oneDNN packs what lies in memory, whatever the strides.
     scales = rows.abs().amax(1).clamp_(min=_MIN_PEAK) / _MAX_WEIGHT
     values = (rows / scales[:, None]).round_().to(torch.int8).view(weight.shape)
     return _Int8Weight(values, scales, torch.zeros(len(scales), dtype=torch.long))

@@ -14,7 +14,9 @@ import newaconf
 from newaconf.inference import Recognizer
 from newaconf.model import encode_in, load_model, pad, save_model, use_precision
 from newaconf.model.cpu_kernels import SubsamplingConv2d
-from newaconf.model.low_precision import HAS_FAST_INT8, Linear, int8_works, norm_then_linear, project
+from newaconf.model.conformer import FeedForward
+from newaconf.model.int8_kernels import round_activated_rows
+from newaconf.model.low_precision import HAS_FAST_INT8, Linear, int8_works, project
 from newaconf.utils.errors import UserError
 from tests.helpers import RATE, bursts, tiny_model
 from tests.w2v_berts import tiny_w2v_bert
@@ -74,7 +76,6 @@ def test_int8_is_the_arithmetic_of_integers_for_one_layer_or_several():
 def test_a_layer_that_was_wrapped_is_still_called():
     layers, x = [Linear(8, 8), nn.Sequential(Linear(8, 8), nn.ReLU())], torch.randn(3, 8)
     assert run_in("int8", project, x, *layers)[1].min() == 0
-    assert run_in("int8", norm_then_linear, x, nn.LayerNorm(8), layers[1]).min() == 0
 
 
 class Doubled(nn.LayerNorm):
@@ -90,6 +91,8 @@ CHANGES = {
     "hooked": lambda layer: double(layer.attention.value),
     "hooked_norm": lambda layer: double(layer.feed_forward1.norm),
     "hooked_input": lambda layer: layer.feed_forward1.expand.register_forward_pre_hook(lambda _, x: -x[0]),
+    "hooked_output": lambda layer: double(layer.feed_forward1.output),
+    "hooked_dropout": lambda layer: double(layer.feed_forward1.dropout),
     "hooked_positions": lambda layer: double(layer.attention.position),
     "patched": lambda layer: setattr(layer.attention.value, "forward", torch.sin),
     "subclassed_norm": lambda layer: setattr(layer.feed_forward1, "norm", Doubled(32)),
@@ -164,11 +167,39 @@ def test_auto_is_fp32_if_torch_has_changed_an_operator(monkeypatch, caplog, oper
 
 @torch.no_grad()
 def test_a_channel_that_a_norm_makes_huge_blurs_no_other():
-    norm, linear, x = nn.LayerNorm(64), Linear(64, 8), torch.randn(20, 64)
-    run_in("int8", norm_then_linear, x, norm, linear)
-    norm.weight[:3] = torch.tensor([300.0, 0.0, 1.0])
-    linear.weight[:, :3] *= torch.tensor([1 / 300, 1.0, 0.0])
-    assert_near(run_in("int8", norm_then_linear, x, norm, linear), linear(norm(x)), 0.02)
+    block, x = FeedForward(64, 1).eval(), torch.randn(20, 64)
+    run_in("int8", block, x)
+    block.norm.weight[:3] = torch.tensor([300.0, 0.0, 1.0])
+    block.expand.weight[:, :3] *= torch.tensor([1 / 300, 1.0, 0.0])
+    assert_near(run_in("int8", block, x), block(x), 0.02)
+
+
+@pytest.mark.parametrize("columns", [1, 31, 1000])
+def test_the_fused_activation_is_torchs_silu_rounded_to_the_nearest_byte(columns):
+    sums, bias, scales = torch.randn(40, columns), torch.randn(columns), torch.logspace(-3, 6, 40)
+    exact = nn.functional.silu(sums * scales[:, None] + bias)
+    rounded, peaks = torch.empty(40, columns, dtype=torch.uint8), scales.clone()
+    round_activated_rows(sums.numpy(), bias.numpy(), 127, 128, rounded.numpy(), peaks.numpy())
+    steps = peaks[:, None] / 127
+    torch.testing.assert_close(peaks, exact.abs().amax(1), atol=2e-4, rtol=1e-6)
+    assert (((rounded.float() - 128) * steps - exact).abs() <= 0.501 * steps + 2e-4).all()
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+@torch.no_grad()
+def test_rounding_hides_no_value_that_is_not_finite_and_spreads_none(value):
+    x = torch.randn(3, 64)
+    x[1, 40] = value
+    for layer in Linear(64, 8), FeedForward(64, 2).eval():
+        assert run_in("int8", layer, x).isfinite().all(1).tolist() == [True, False, True]
+
+
+@torch.no_grad()
+def test_a_weight_that_is_stored_transposed_gives_the_same_product():
+    linear, x = Linear(64, 8), torch.randn(3, 64)
+    expected = run_in("int8", linear, x)
+    linear.weight = nn.Parameter(linear.weight.T.contiguous().T)
+    assert torch.equal(run_in("int8", linear, x), expected)
 
 
 @pytest.mark.parametrize("precision", LOWER)
