@@ -171,8 +171,9 @@ class FeedForward(nn.Module):
         self.output = Linear(factor * width, width)
 
     def forward(self, x: Tensor) -> Tensor:
-        if can_fuse(self.norm, self.expand, self.output) and not self.training and is_plain(self.dropout, Dropout):
-            return int8_feed_forward(x, self.norm, self.expand, self.output)
+        layers = self.norm, self.expand, self.output
+        if not self.training and can_fuse(*layers) and is_plain(self.dropout, Dropout):
+            return int8_feed_forward(x, *layers)
         return self.output(self.dropout(functional.silu(self.expand(self.norm(x)))))
 
 

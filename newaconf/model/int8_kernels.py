@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 from newaconf.utils.compiling import compiled, inlined
 
-Floats, Bytes = NDArray[np.float32], NDArray[np.uint8]
+Floats = NDArray[np.float32]
+Bytes = NDArray[np.uint8]
 
 _PURPOSE = "the 8-bit layers"
 _MIN_PEAK = np.float32(1e-20)

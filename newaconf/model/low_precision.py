@@ -109,7 +109,7 @@ def int8_feed_forward(x: Tensor, norm: nn.LayerNorm, expand: Linear, output: Lin
     gain, shift, (weight, _) = derived([expand, norm], "balanced", balance)
     rows, peaks = _round_frames(functional.layer_norm(x, norm.normalized_shape, gain, shift, norm.eps))
     sums = _multiply(rows, weight)
-    hidden = torch.empty(sums.shape, dtype=torch.uint8)
+    hidden = torch.empty_like(sums, dtype=torch.uint8)
     arrays = sums.numpy(), expand.bias.numpy(force=True)
     _kernels().round_activated_rows(*arrays, _MAX_INPUT, _INPUT_ZERO_POINT, hidden.numpy(), peaks.numpy())
     return _int8_product(hidden, peaks, [output]).view(*x.shape[:-1], -1)
@@ -175,7 +175,7 @@ def _round_frames(
 ) -> tuple[Tensor, Tensor]:
     """From [..., width] to bytes [frames, width], and the peak [frames] that `largest` stands for in each."""
     rows = x.detach().float().contiguous().view(-1, x.shape[-1])
-    rounded, peaks = torch.empty(rows.shape, dtype=torch.uint8), rows.new_empty(len(rows))
+    rounded, peaks = torch.empty_like(rows, dtype=torch.uint8), rows.new_empty(len(rows))
     _kernels().round_rows(rows.numpy(), largest, zero_point, rounded.numpy(), peaks.numpy())
     return rounded, peaks
 

@@ -34,6 +34,7 @@ from newaconf.model.low_precision import (
     Linear,
     Precision,
     current_precision,
+    int8_works,
     project,
     use_precision,
 )
@@ -243,7 +244,8 @@ class W2vBertEncoder(nn.Module):
 
     @property
     def default_precision(self) -> Precision:
-        return "int8" if HAS_INT8 and next(self.parameters()).is_cpu else "fp32"
+        is_x86 = HAS_INT8 and next(self.parameters()).is_cpu
+        return "int8" if is_x86 and not torch.compiler.is_compiling() and int8_works() else "fp32"
 
     @property
     def precision(self) -> Precision:

@@ -13,10 +13,11 @@ from torch import nn
 import newaconf
 from newaconf.inference import Recognizer
 from newaconf.model import encode_in, load_model, pad, save_model, use_precision
-from newaconf.model.cpu_kernels import SubsamplingConv2d
 from newaconf.model.conformer import FeedForward
+from newaconf.model.cpu_kernels import SubsamplingConv2d
 from newaconf.model.int8_kernels import round_activated_rows
 from newaconf.model.low_precision import HAS_FAST_INT8, Linear, int8_works, project
+from newaconf.model.w2v_bert import W2vBertEncoder, W2vBertEncoderConfig
 from newaconf.utils.errors import UserError
 from tests.helpers import RATE, bursts, tiny_model
 from tests.w2v_berts import tiny_w2v_bert
@@ -153,10 +154,14 @@ def test_auto_is_fp32_if_torch_has_changed_an_operator(monkeypatch, caplog, oper
     real = getattr(torch.ops.onednn, operator)
     wrong = None if is_missing else SimpleNamespace(default=lambda *arguments: 2 * real(*arguments))
     monkeypatch.setattr(torch.ops.onednn, operator, wrong)
-    model, state = tiny_model(width=192, layers=1), torch.get_rng_state()
+    model, w2v_bert = (
+        tiny_model(width=192, layers=1),
+        W2vBertEncoder(W2vBertEncoderConfig(1, 8, 2, 8, 3, 4, 2)),
+    )
+    state = torch.get_rng_state()
     int8_works.cache_clear()
     try:
-        assert Recognizer(model, "cpu").precision == "fp32"
+        assert Recognizer(model, "cpu").precision == w2v_bert.precision == "fp32"
         with pytest.raises(UserError, match="this version of torch"):
             Recognizer(model, "cpu", "int8")
     finally:
