@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, compress
+from numbers import Integral
 from operator import length_hint
 from typing import Any, TypeVar, overload
 
@@ -25,6 +26,7 @@ from newaconf.inference.sources import (
     Audio,
     AudioSegment,
     as_clip,
+    read_whole,
     speech_segments,
     uncut_segments,
     without_traceback,
@@ -40,6 +42,8 @@ from newaconf.model import (
     PrecisionSetting,
     choose_device,
     choose_precision,
+    forget_outdated,
+    use_precision,
 )
 from newaconf.port import open_model
 from newaconf.utils.errors import require
@@ -84,7 +88,7 @@ class Recognizer:
 
     `precision` is "fp32", "int8" or "bf16"; "reference", in which training and the recipes score the model;
     or "auto", which is the quickest that is as accurate. With "auto", only transcribing takes that one, and
-    `log_probs` and `map_encoded` take the reference.
+    `log_probs`, `encode` and `map_encoded` take the reference.
     """
 
     def __init__(
@@ -260,6 +264,27 @@ class Recognizer:
         if isinstance(result, AudioError):
             raise without_traceback(result)
         return result
+
+    def encode(self, audio: OneClip, sample_rate: int | None = None, *, layer: int | None = None) -> Tensor:
+        """The encoder's output for one clip of up to `model.max_seconds`: a CPU tensor [frames, width].
+
+        By default it is what the heads read. `layer` counts as transformers' `hidden_states` do: 0 is the
+        input to the first layer, 1 is that layer's output, and -1 is the last one's.
+        """
+        model, precision = self.model, self._scoring_precision
+        if layer is not None:
+            last = len(model.parts.layers)
+            is_known = isinstance(layer, Integral) and -last - 1 <= layer <= last
+            require(is_known, f"This {model.NAME}'s layers are numbered 0 to {last}, so it has no {layer!r}.")
+            layer %= last + 1
+        samples = read_whole(model, only_input(audio, "encode"), sample_rate)
+        if precision != "fp32":
+            forget_outdated(model)
+        with inference_mode(model), use_precision(precision):
+            frames = model.encode_clip(torch.from_numpy(samples), layer)
+        if not frames.isfinite().all():
+            raise AudioError(NOT_FINITE)
+        return frames.to("cpu", torch.float32, copy=True)  # A view would keep all of a Whisper's window.
 
     def map_encoded(
         self,

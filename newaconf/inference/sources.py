@@ -90,6 +90,14 @@ def uncut_segments(
     return chain.from_iterable(read_ahead(segments_of, clips, _readers(), one_core_initializer()))
 
 
+def read_whole(model: AcousticModel, audio: Audio, array_rate: int | None) -> Samples:
+    """One clip's samples [time]. It fails if it is too long to encode."""
+    samples = _try_reading(audio, model, array_rate, model.max_seconds)
+    if isinstance(samples, AudioError):
+        raise without_traceback(samples)
+    return samples
+
+
 def as_clip(audio: Audio) -> Clip | None:
     """The file, or the part of one, that `audio` names. An array gives None."""
     if isinstance(audio, str | PathLike):

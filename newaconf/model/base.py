@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from newaconf.model.heads import DandaHead, Head, Transducer, TransducerConfig, move_rows
 from newaconf.model.low_precision import Precision
 from newaconf.model.migration import FORMAT_VERSION, migrate_config
-from newaconf.model.padding import Encoded, Length
+from newaconf.model.padding import Encoded, Length, pad
 from newaconf.model.weights import (
     assign_weights,
     build_on_meta,
@@ -76,6 +76,16 @@ class AcousticModel(nn.Module, ABC):
 
     def forward(self, audio: Tensor, lengths: Tensor) -> Encoded:
         return self.encode(audio, lengths)
+
+    def encode_clip(self, clip: Tensor, layer: int | None = None) -> Tensor:
+        """From one clip [samples] to what the heads read, or to the output of a `layer`: [frames, width].
+
+        `parts.layers` count from 1, and 0 is the input to the first. By default, only the last can be had.
+        """
+        last = len(self.parts.layers)
+        require(layer in (None, last), f"A {self.NAME} gives only its last layer, which is {last}.")
+        encoded: Encoded = self(*pad([clip], self.device))
+        return encoded.frames[0, : int(encoded.lengths[0])]
 
     @property
     def sample_rate(self) -> int:

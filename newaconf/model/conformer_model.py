@@ -13,7 +13,7 @@ from newaconf.model.derived import is_intercepted
 from newaconf.model.features import FrontendConfig, LogMel
 from newaconf.model.heads import DandaHead, Head, Transducer, TransducerConfig
 from newaconf.model.low_precision import HAS_FAST_INT8, Precision, current_precision, int8_works
-from newaconf.model.padding import Encoded, Length
+from newaconf.model.padding import Encoded, Length, pad
 from newaconf.model.weights import assign_weights, build_on_meta, hash_weights
 from newaconf.text import IMPORTED_TEXT, TextConfig, Tokenizer
 from newaconf.utils import settings
@@ -114,6 +114,12 @@ class ConformerModel(CtcModel):
             return Encoded(frames, self.frame_count(lengths), frames)
         features, lengths = self.frontend(audio, lengths)
         return self.encoder(mask(features, lengths) if mask else features, lengths)
+
+    def encode_clip(self, clip: Tensor, layer: int | None = None) -> Tensor:
+        if layer is None:
+            return super().encode_clip(clip)
+        states, lengths = self.encode_lower(*pad([clip], self.device), layer)
+        return states[0, : int(lengths[0])]
 
     def _features(self, clip: Tensor) -> Tensor:
         """From one clip [samples] to [1, frames, mels]. If it is too short, it gets one frame of zeros."""

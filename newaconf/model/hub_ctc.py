@@ -118,6 +118,12 @@ class HubCtc(CtcModel):
             frames = pad_sequence(alone, batch_first=True)
         return Encoded(frames, frame_counts, frames)
 
+    def encode_clip(self, clip: Tensor, layer: int | None = None) -> Tensor:
+        if layer is None:
+            return super().encode_clip(clip)
+        inputs = {name: value.to(self.device) for name, value in self._extract(clip.cpu()).items()}
+        return backbone_of(self.network)(**inputs, output_hidden_states=True).hidden_states[layer][0]
+
     def _extract(self, clip: Tensor) -> Mapping[str, Tensor]:
         """From one clip [samples] to the network's inputs, as a batch of one."""
         clip = functional.pad(clip, (0, max(0, self._min_samples - len(clip))))
@@ -352,4 +358,6 @@ def _freeze_fixed_weights(network: Any) -> None:
 
 def _find_module(root: nn.Module, names: Sequence[str]) -> str:
     """The dotted path of the first module under `root` that has one of these names."""
-    return next(path for path, _ in root.named_modules() if path.split(".")[-1] in names)
+    # data2vec's positional convolutions are named `layers` too, and come before the encoder's.
+    paths = (path for path, _ in root.named_modules() if "pos_conv_embed" not in path)
+    return next(path for path in paths if path.split(".")[-1] in names)

@@ -8,6 +8,7 @@ import math
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -116,6 +117,19 @@ class W2vBert(CtcModel):
     def encode(self, audio: Tensor, lengths: Tensor, mask: Mask | None = None) -> Encoded:
         layers = self.config.encoder.layers
         return self.encode_upper(*self.encode_lower(audio, lengths, layers), layers, mask)
+
+    def encode_clip(self, clip: Tensor, layer: int | None = None) -> Tensor:
+        """The layers are the encoder's. Until a head is trained, the default is the mix that it will read."""
+        if layer is None and self.heads:
+            return super().encode_clip(clip)
+        audio, lengths = pad([clip], self.device)
+        if layer is None:
+            states = self._mix_layers(audio, lengths)
+        elif layer == 0:
+            states = self.encoder.stem(_kaldi_filterbank(audio, lengths))
+        else:
+            states = next(islice(self.encoder(audio, lengths), layer - 1, None))
+        return states[0, : _encoder_frame_count(len(clip))]
 
     def encode_lower(self, audio: Tensor, lengths: Tensor, layers: int) -> tuple[Tensor, Tensor]:
         if self.encoder.precision == "int8":

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -89,16 +90,27 @@ class Whisper(Seq2SeqModel):
 
     def encode(self, audio: Tensor, lengths: Tensor, mask: Mask | None = None) -> Encoded:
         """Each clip gets the whole window's frames, and `mask` is not used."""
-        extractor = self.processor.feature_extractor
         clips = [row[:length] for row, length in zip(audio.numpy(force=True), lengths.tolist(), strict=True)]
+        frames = self.network.get_encoder()(self._features(clips)).last_hidden_state
+        return Encoded(frames, torch.full_like(lengths, frames.shape[1]), frames)
+
+    def encode_clip(self, clip: Tensor, layer: int | None = None) -> Tensor:
+        """The frames of the silence that fills the window are left out."""
+        features = self._features([clip.numpy(force=True)])
+        encoded = self.network.get_encoder()(features, output_hidden_states=layer is not None)
+        (frames,) = encoded.last_hidden_state if layer is None else encoded.hidden_states[layer]
+        return frames[: math.ceil(len(clip) * len(frames) / self.processor.feature_extractor.n_samples)]
+
+    def _features(self, clips: list[np.ndarray]) -> Tensor:
+        """From clips, each [samples], to the log-mels of whole windows: [batch, mels, frames]."""
+        extractor = self.processor.feature_extractor
         # The extractor would cut a longer clip without saying so.
         require(max(map(len, clips)) <= extractor.n_samples, f"A clip is over {self.max_seconds} s long.")
         with torch.autocast(self.device.type, enabled=False):
             features = extractor(
                 clips, sampling_rate=self.sample_rate, return_tensors="pt", device=str(self.device)
             ).input_features
-        frames = self.network.get_encoder()(features.to(self.device)).last_hidden_state
-        return Encoded(frames, torch.full_like(lengths, frames.shape[1]), frames)
+        return features.to(self.device)
 
     def generate(self, encoded: Encoded) -> list[Generated]:
         """Decode greedily, and drop each clip from the batch as it ends.

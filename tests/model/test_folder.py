@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -10,7 +11,7 @@ import newaconf
 from newaconf.model import family_of, load_model, save_model
 from newaconf.text import Tokenizer
 from newaconf.utils.errors import UserError
-from tests.helpers import ROOT, snapshot, tiny_model
+from tests.helpers import RATE, ROOT, bursts, snapshot, tiny_model
 from tests.hub_ctcs import tiny_ctc
 from tests.w2v_berts import tiny_w2v_bert
 from tests.whispers import tiny_whisper
@@ -150,11 +151,21 @@ def test_a_damaged_list_of_training_clips_is_refused(folder, text):
         load_model(folder)
 
 
-def test_a_conformer_needs_no_transformers_and_the_package_no_audio_library(folder):
+def test_arrays_need_no_audio_library_and_a_conformer_no_transformers(folder, tmp_path):
+    np.save(tmp_path / "speech.npy", np.pad(bursts(2 * RATE), (0, 30 * RATE)))  # The VAD has to cut it.
+    others = tiny_w2v_bert(tmp_path / "bert"), tiny_ctc(tmp_path / "ctc"), tiny_whisper(tmp_path / "whisper")
     code = """
-import sys, newaconf.model
-assert not {"av", "soundfile", "soxr", "torchaudio"} & set(sys.modules)
-newaconf.load(sys.argv[1])
-assert "transformers" not in sys.modules
+import sys
+sys.modules.update(dict.fromkeys(["av", "soundfile", "soxr", "python_stretch", "torchaudio"]))
+import numpy, newaconf.model
+newaconf.finetune
+speech = numpy.load(sys.argv[1])
+for number, folder in enumerate(sys.argv[2:]):
+    asr = newaconf.load(folder)
+    assert len(asr.encode(speech[:16000], 16000))
+    assert not asr.model.heads or asr.transcribe(speech, 16000).error is None
+    assert number > 1 or "transformers" not in sys.modules
 """
-    subprocess.run([sys.executable, "-c", code, folder], cwd=ROOT, check=True)
+    subprocess.run(
+        [sys.executable, "-c", code, tmp_path / "speech.npy", folder, *others], cwd=ROOT, check=True
+    )

@@ -180,6 +180,22 @@ def phonemes(folder):
     return {"tokenizer": transformers.Wav2Vec2PhonemeCTCTokenizer(path, do_phonemize=False)}
 
 
+@pytest.mark.parametrize("shape", SHAPES)
+@torch.no_grad()
+def test_encode_gives_the_hidden_states_of_transformers(made, shape):
+    import transformers
+
+    folder, clip = made(shape), CLIPS[1]
+    asr, network = load(folder), transformers.AutoModelForCTC.from_pretrained(folder)
+    extractor = transformers.AutoFeatureExtractor.from_pretrained(folder)
+    inputs = extractor(clip, sampling_rate=RATE, return_tensors="pt")
+    expected = network(**inputs, output_hidden_states=True).hidden_states
+    assert len(expected) == len(asr.model.parts.layers) + 1
+    for layer in (*range(len(expected)), -1):
+        torch.testing.assert_close(asr.encode(clip, RATE, layer=layer), expected[layer][0], atol=1e-4, rtol=0)
+    torch.testing.assert_close(asr.model.log_probs(asr.encode(clip, RATE)), asr.log_probs(clip, RATE))
+
+
 BRACKETS = {"unk_token": "[UNK]", "pad_token": "[PAD]"}
 VOCABULARIES = {
     "the blank last": lambda _: {"tokens": (*"कखग|", "[UNK]", "[PAD]"), "tokenizer": BRACKETS, "rows": 8},

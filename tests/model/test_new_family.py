@@ -31,6 +31,15 @@ def test_it_is_saved_loaded_and_decoded_with_word_times(toy):
         assert all(0 <= word.start < word.end <= 1 for word in transcript.words)
 
 
+def test_it_encodes_with_no_more_code(toy):
+    asr, clip = newaconf.load(toy, device="cpu"), bursts(RATE)
+    frames = asr.encode(clip, RATE)
+    assert frames.shape == (asr.model.frame_count(RATE), 24)
+    assert torch.equal(asr.encode(clip, RATE, layer=-1), frames)
+    with pytest.raises(newaconf.UserError, match="only its last layer"):
+        asr.encode(clip, RATE, layer=0)
+
+
 @pytest.mark.parametrize("options", [[], ["--set", "freeze.encoder=true", "--set", "cache.enabled=true"]])
 def test_it_is_fine_tuned_on_new_letters(toy, tmp_path, cli, options):
     train, dev = tone_corpus(tmp_path, 8), tone_corpus(tmp_path, 2, seed=1, name="dev")
