@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from newaconf.utils.errors import UserError
 
 if TYPE_CHECKING:
+    from newaconf import plot
     from newaconf.data.prepare import prepare
     from newaconf.experiments.align import align
     from newaconf.experiments.tune import tune
@@ -32,14 +33,16 @@ _MODULES = {
     "score": "scoring",
     "analyze": "scoring.report",
 }
-__all__ = ["UserError", *_MODULES]
+__all__ = ["UserError", "plot", *_MODULES]
 
 
 def __getattr__(name: str) -> Any:
+    if name == "plot":
+        return import_module("newaconf.plot")
     if name not in _MODULES:
         raise AttributeError(f"module 'newaconf' has no attribute '{name}'")
     return getattr(import_module(f"newaconf.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:
-    return [*globals(), *_MODULES]
+    return list({*globals(), *__all__})

@@ -46,6 +46,7 @@ ON_THE_FLOORS = (
     "tests/model/test_hub_ctc.py",
     "tests/model/test_w2v_bert.py",
     "tests/model/test_whisper.py",
+    "tests/plot",
     "tests/port/test_onnx.py",
     "tests/scoring/test_analyze.py",
     "tests/text/test_scripts.py",

@@ -5,6 +5,7 @@ It needs `make demo`, and Debian's chromium, praat and fonts-noto-core:
 """
 
 import argparse
+import io
 import re
 import subprocess
 import sys
@@ -15,6 +16,7 @@ import numpy as np
 import soundfile
 from PIL import Image, ImageOps
 
+from newaconf import load, plot, transcribe
 from newaconf.data.manifest import read_manifest
 
 HERE = Path(__file__).resolve().parent
@@ -80,6 +82,28 @@ def photograph_report(demo: Path, folder: Path) -> Path:
     return folder / "report.png"
 
 
+def draw_plots(demo: Path, folder: Path) -> Path:
+    """Put the spectrogram of a clear test sentence above the demo's training curves and its confusions."""
+    asr = load(demo / "model")
+    clips = [utterance.clip for utterance in read_manifest(TEST) if len(utterance.text.split()) >= 5]
+    clip = max(clips, key=lambda each: asr.transcribe(each).confidence)
+    transcribe(asr, TEST, folder / "greedy.jsonl")
+    figures = [
+        plot.spectrogram(clip, asr.transcribe(clip)),
+        plot.training_curves(
+            {"Nepali, from scratch": demo / "source", "Newari, fine-tuned": demo}, "dev_cer"
+        ),
+        plot.confusions(folder / "greedy.jsonl", top=6),
+    ]
+    above, left, right = (Image.open(io.BytesIO(plot.to_png(figure))) for figure in figures)
+    top = above.height + 20
+    picture = Image.new("RGB", (above.width, top + max(left.height, right.height)), "white")
+    for part, corner in ((above, (0, 0)), (left, (0, top)), (right, (above.width - right.width, top))):
+        picture.paste(part, corner)
+    picture.save(folder / "plots.png")
+    return folder / "plots.png"
+
+
 def save_small(source: Path, name: str, width: int) -> None:
     """Trim the white margins, and save the picture at most this wide and with few colours."""
     picture = Image.open(source).convert("RGB")
@@ -95,6 +119,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         save_small(draw_draft(demo, Path(folder)), "draft-tiers.png", width=1400)
         save_small(photograph_report(demo, Path(folder)), "error-report.png", width=1000)
+        save_small(draw_plots(demo, Path(folder)), "plots.png", width=1100)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,17 @@ from newaconf.formats.paths import (
     wav_first,
 )
 from newaconf.formats.rttm import Turn, read_rttm, rttm_name
-from newaconf.formats.segments import FOUND, HIT_COLUMNS, WORDS, Draft, DraftTier, Segment, Word, milliseconds
+from newaconf.formats.segments import (
+    FOUND,
+    HIT_COLUMNS,
+    WORDS,
+    Draft,
+    DraftTier,
+    Segment,
+    Word,
+    milliseconds,
+    one_line,
+)
 from newaconf.formats.subtitles import spoken_lines, to_srt, to_vtt
 from newaconf.formats.textgrid import read_textgrid, to_textgrid
 from newaconf.formats.tiers import (

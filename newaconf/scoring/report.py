@@ -149,9 +149,8 @@ def _examples_by_kind(utterances: Iterable[AlignedUtterance]) -> dict[ErrorKind,
 def _confusions_by_edit(confusions: Counter[TokenPair]) -> dict[str, Counter[TokenPair]]:
     """Make three lists, since in one the deletions of a few common aksharas would crowd out the rest."""
     return {
-        "Substituted": Counter({pair: count for pair, count in confusions.items() if all(pair)}),
-        "Deleted": Counter({pair: count for pair, count in confusions.items() if not pair.hypothesis}),
-        "Inserted": Counter({pair: count for pair, count in confusions.items() if not pair.reference}),
+        edit.title(): Counter({pair: count for pair, count in confusions.items() if pair.edit == edit})
+        for edit in ("substituted", "deleted", "inserted")
     }
 
 

@@ -30,6 +30,11 @@ class TokenPair(NamedTuple):
     def correct(self) -> bool:
         return self.reference == self.hypothesis
 
+    @property
+    def edit(self) -> str:
+        """What became of the reference, in a pair that is not correct."""
+        return "inserted" if not self.reference else "substituted" if self.hypothesis else "deleted"
+
 
 def align_tokens(reference: Sequence[str], hypothesis: Sequence[str]) -> list[TokenPair]:
     """Of the alignments with the fewest edits, return the one whose pairs are most alike in spelling.

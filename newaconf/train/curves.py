@@ -1,7 +1,6 @@
 """A run's loss and error rates by epoch: as a picture, and in TensorBoard or Weights & Biases."""
 
 import importlib.util
-import io
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,23 +11,12 @@ from newaconf.utils.errors import UserError, require
 
 Dashboard = Literal["tensorboard", "wandb"]
 
-_PANELS = {"loss": "Training loss", "dev_cer": "Dev CER (%)", "dev_wer": "Dev WER (%)"}
-
 
 def plot_curves(epochs: Sequence[EpochMetrics]) -> bytes:
-    """Return a PNG with a panel each for the loss, the CER and the WER."""
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import MaxNLocator
+    """Return a PNG with a panel each for the loss, the CER and the WER. It needs no installed font."""
+    from newaconf.plot import to_png, training_curves  # Matplotlib is slow to load.
 
-    figure = Figure(figsize=(10, 3), layout="constrained")
-    for axes, (key, title) in zip(figure.subplots(1, len(_PANELS)), _PANELS.items(), strict=True):
-        axes.plot([each["epoch"] for each in epochs], [each[key] for each in epochs], marker=".")
-        axes.set(title=title, xlabel="Epoch", ylim=(0, None))
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        axes.grid(alpha=0.3)
-    picture = io.BytesIO()
-    figure.savefig(picture, format="png")
-    return picture.getvalue()
+    return to_png(training_curves(epochs, width=8))
 
 
 def check_dashboard_installed(name: Dashboard | None) -> None:
