@@ -197,7 +197,7 @@ class Recognizer:
         else:
             require(not n_best, "An n-best list is of a whole clip, so it cannot go with --speakers.")
             segments = speakers.segments(model, read_inputs(), sample_rate)
-        parts: dict[Turn | None, list[tuple[Window, Transcript]]] = {}  # A long clip's span several pools.
+        parts: dict[Turn | None, list[tuple[Window, Transcript]]] = {}  # A long clip spans several pools.
         with progress_bar("Transcribing", count) as advance:
             for pool in pools(segments, model.sample_rate):
                 # Encode a pool of segments in batches, and decode a hypothesis for each position in it.
