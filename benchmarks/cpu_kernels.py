@@ -61,7 +61,7 @@ def w2v_bert_encoding(seconds: int) -> Work:
     """Two layers of the released size."""
     encoder = w2v_bert.W2vBertEncoder(w2v_bert.W2vBertEncoderConfig(2, 1024, 16, 4096, 31, 64, 8))
     batch = noise(1, seconds)
-    return torch.no_grad()(lambda: list(encoder(*batch)))
+    return torch.no_grad()(partial(encoder, *batch))
 
 
 WORK = {

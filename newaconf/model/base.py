@@ -74,8 +74,8 @@ class AcousticModel(nn.Module, ABC):
     def encode(self, audio: Tensor, lengths: Tensor, mask: Mask | None = None) -> Encoded:
         """Encode audio [batch, samples] with lengths [batch]. No clip's result may depend on the others."""
 
-    def forward(self, audio: Tensor, lengths: Tensor) -> Encoded:
-        return self.encode(audio, lengths)
+    def forward(self, audio: Tensor, lengths: Tensor, mask: Mask | None = None) -> Encoded:
+        return self.encode(audio, lengths, mask)
 
     def encode_clip(self, clip: Tensor, layer: int | None = None) -> Tensor:
         """From one clip [samples] to what the heads read, or to the output of a `layer`: [frames, width].

@@ -16,7 +16,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from newaconf.model.cpu_kernels import Dropout, SubsamplingConv2d, biased_attention, is_quicker_by_clip
-from newaconf.model.derived import derived, is_plain
+from newaconf.model.derived import derived, is_plain, is_watched
+from newaconf.model.fused_attention import fused_attention
 from newaconf.model.low_precision import Linear, can_fuse, int8_feed_forward, project
 from newaconf.model.padding import Encoded, Length, Padding, by_clip, pad, padding_mask
 from newaconf.model.weights import MAX_HEADS, MAX_LAYERS
@@ -116,7 +117,7 @@ class Subsampler(nn.Module):
 
     def forward(self, features: Tensor, lengths: Tensor | None) -> Tensor:
         """From [batch, frames, mels] to [batch, frames / factor, width]. No `lengths` means no padding."""
-        if lengths is not None and is_quicker_by_clip(features, self.channels):
+        if lengths is not None and is_quicker_by_clip(features, self.channels) and not is_watched(self):
             return self._clip_by_clip(features, lengths.tolist())
         return self.output(self._convolve(features, lengths))
 
@@ -134,7 +135,7 @@ class Subsampler(nn.Module):
             features = features.masked_fill(padding_mask(lengths, features.shape[1])[..., None], 0)
         x = features[:, None].to(memory_format=torch.channels_last)
         for stage in self.stages:
-            x = stage(x)
+            x = stage(x).clone() if is_watched(stage) else stage(x)  # What a hook has seen must stay.
             if lengths is not None:
                 lengths = (lengths + 1) // 2
                 x.masked_fill_(padding_mask(lengths, x.shape[2])[:, None, :, None], 0)
@@ -312,9 +313,7 @@ class RotaryAttention(nn.Module):
         else:
             is_real = ~padding[:, None, None]
         query, key = _rotate(query, positions), _rotate(key, positions)
-        attended = functional.scaled_dot_product_attention(
-            query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), is_real
-        )
+        attended = fused_attention(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), is_real)
         return attended.transpose(1, 2).flatten(2)
 
 

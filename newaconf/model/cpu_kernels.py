@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from newaconf.model.derived import is_intercepted
+from newaconf.model.fused_attention import fused_attention, is_eager
 from newaconf.model.low_precision import current_precision, low_precision_conv2d
 
 # Dropout
@@ -47,12 +49,12 @@ def biased_attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, dr
     """Attention over [..., frames, head width], with `bias` [..., frames, frames] added to its scores.
 
     No fused CPU kernel has dropout or a gradient for the bias, and torch's fallback uses its slow dropout.
+    A hook on `dropout` sees the attention weights, on any device.
     """
-    if dropout.training and query.is_cpu and not torch.compiler.is_compiling():
+    if (dropout.training and query.is_cpu and not torch.compiler.is_compiling()) or is_intercepted(dropout):
         scores = ((query * query.shape[-1] ** -0.5) @ key.mT).add_(bias)
         return dropout(scores.softmax(-1)) @ value
-    probability = dropout.p if dropout.training else 0.0
-    return functional.scaled_dot_product_attention(query, key, value, bias, probability)
+    return fused_attention(query, key, value, bias, dropout.p if dropout.training else 0.0)
 
 
 # The subsampling convolutions
@@ -76,7 +78,7 @@ class SubsamplingConv2d(nn.Conv2d):
         if self.groups == 1 and self.in_channels > 1 and current_precision() != "fp32":
             return low_precision_conv2d(x, self)
         is_wide = self.groups == 1 and self.in_channels >= _MIN_CHANNELS
-        if is_wide and x.is_cpu and x.requires_grad and not torch.is_autocast_enabled("cpu"):
+        if is_wide and x.is_cpu and x.requires_grad and not torch.is_autocast_enabled("cpu") and is_eager():
             return _ConvWithMatmulGradient.apply(x, self.weight, self.bias)
         return super().forward(x)
 
@@ -90,6 +92,10 @@ class _ConvWithMatmulGradient(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Each of the kernel's nine taps is a linear layer over channels, so it takes two products."""
+        if torch.is_grad_enabled():  # A second gradient is to come, which writing in place would spoil.
+            x, weight = context.saved_tensors
+            grad_x = nn.grad.conv2d_input(x.shape, weight, grad, stride=2, padding=1)
+            return grad_x, nn.grad.conv2d_weight(x, weight.shape, grad, 2, 1), grad.sum((0, 2, 3))
         x, weight, grad = (each.permute(0, 2, 3, 1) for each in (*context.saved_tensors, grad))
         grad_x, grad_weight = x.new_zeros(x.shape), weight.new_empty(weight.shape)
         grad_rows = grad.reshape(-1, grad.shape[-1])

@@ -7,15 +7,23 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
+from torch.nn.modules import module as torch_module
 
 Value = TypeVar("Value")
+
+# The attributes in which a module keeps its hooks.
+HOOK_KINDS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
 def is_intercepted(module: nn.Module) -> bool:
     """Whether a hook or a patch makes a call to the module do more than its class says."""
-    own_hooks = module._forward_hooks or module._forward_pre_hooks
-    return bool(own_hooks or _global_forward_hooks or _global_forward_pre_hooks) or "forward" in vars(module)
+    has_hooks = any(getattr(module, kind) or getattr(torch_module, f"_global{kind}") for kind in HOOK_KINDS)
+    return has_hooks or "forward" in vars(module)
+
+
+def is_watched(module: nn.Module) -> bool:
+    """Whether a hook or a patch would see what happens anywhere within the module."""
+    return any(map(is_intercepted, module.modules()))
 
 
 def is_plain(layer: nn.Module, kind: type[nn.Module]) -> bool:

@@ -29,6 +29,7 @@ from newaconf.model.conformer import (
 )
 from newaconf.model.cpu_kernels import Dropout
 from newaconf.model.features import standardise
+from newaconf.model.fused_attention import fused_attention
 from newaconf.model.heads import Head, TransducerConfig
 from newaconf.model.low_precision import (
     HAS_INT8,
@@ -124,26 +125,23 @@ class W2vBert(CtcModel):
             return super().encode_clip(clip)
         audio, lengths = pad([clip], self.device)
         if layer is None:
-            states = self._mix_layers(audio, lengths)
+            states = self.encoder(audio, lengths, self.config.mixed_layers)
         elif layer == 0:
             states = self.encoder.stem(_kaldi_filterbank(audio, lengths))
         else:
-            states = next(islice(self.encoder(audio, lengths), layer - 1, None))
+            states = next(islice(self.encoder.layer_outputs(audio, lengths), layer - 1, None))
         return states[0, : _encoder_frame_count(len(clip))]
 
     def encode_lower(self, audio: Tensor, lengths: Tensor, layers: int) -> tuple[Tensor, Tensor]:
+        mixed = self.config.mixed_layers
         if self.encoder.precision == "int8":
             # One clip at a time: rounding to 8 bits would turn a batch's tiny differences into large ones.
             clips = zip(audio, lengths[:, None], strict=True)
-            each_clip = [self._mix_layers(clip[None, : int(length)], length)[0] for clip, length in clips]
+            each_clip = [self.encoder(clip[None, : int(length)], length, mixed)[0] for clip, length in clips]
             states, _ = pad(each_clip, audio.device)
         else:
-            states = self._mix_layers(audio, lengths)
+            states = self.encoder(audio, lengths, mixed)
         return states, _encoder_frame_count(lengths)
-
-    def _mix_layers(self, audio: Tensor, lengths: Tensor) -> Tensor:
-        top = deque(self.encoder(audio, lengths), maxlen=self.config.mixed_layers)
-        return torch.stack([functional.layer_norm(x, x.shape[-1:]) for x in top]).mean(0)
 
     def encode_upper(self, states: Tensor, lengths: Tensor, layers: int, mask: Mask | None = None) -> Encoded:
         self.require_trained()
@@ -265,7 +263,12 @@ class W2vBertEncoder(nn.Module):
     def precision(self) -> Precision:
         return current_precision(self.default_precision)
 
-    def forward(self, audio: Tensor, lengths: Tensor) -> Iterator[Tensor]:
+    def forward(self, audio: Tensor, lengths: Tensor, mixed_layers: int = 1) -> Tensor:
+        """The mean [batch, frames, width] of the top layers' outputs, each normalised."""
+        top = deque(self.layer_outputs(audio, lengths), maxlen=mixed_layers)
+        return torch.stack([functional.layer_norm(x, x.shape[-1:]) for x in top]).mean(0)
+
+    def layer_outputs(self, audio: Tensor, lengths: Tensor) -> Iterator[Tensor]:
         """Yield each layer's output [batch, frames, width]. In int8, this needs one clip with no padding."""
         x = self.stem(_kaldi_filterbank(audio, lengths)).float()
         is_alone = len(audio) == 1 and int(lengths) == audio.shape[1]
@@ -333,9 +336,7 @@ class ShawAttention(nn.Module):
                 if padding is not None:
                     bias = bias.masked_fill(padding[:, None, None, keys], -math.inf)
                 bias = bias if bias.is_cpu else bias.contiguous()  # A GPU's kernels need aligned rows.
-                attended = functional.scaled_dot_product_attention(
-                    queries, key[:, :, keys], value[:, :, keys], bias
-                )
+                attended = fused_attention(queries, key[:, :, keys], value[:, :, keys], bias)
                 blocks.append(attended.transpose(1, 2))
         return self.output(torch.cat(blocks, 1).flatten(2))
 

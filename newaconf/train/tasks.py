@@ -154,7 +154,7 @@ class CtcTask(Task):
         if batch.cached:
             encoded = self._encode_cached(inputs, lengths, mask)
             return self.losses(batch, encoded, encoded.lengths.cpu())
-        return self.losses(batch, model.encode(inputs, lengths, mask), model.frame_count(batch.lengths))
+        return self.losses(batch, model(inputs, lengths, mask), model.frame_count(batch.lengths))
 
     def losses(self, batch: Batch, encoded: Encoded, frame_counts: Tensor) -> dict[str, Tensor]:
         """The terms of the loss, once the batch is encoded. `frame_counts` [batch] are on the host."""

@@ -30,7 +30,9 @@ def model(released):
 @torch.no_grad()
 def hidden_states(model, clips, precision="fp32"):
     with use_precision(precision):
-        return list(model.encoder(*pad([torch.from_numpy(clip) for clip in clips], model.device)))
+        return list(
+            model.encoder.layer_outputs(*pad([torch.from_numpy(clip) for clip in clips], model.device))
+        )
 
 
 @torch.no_grad()
