@@ -6,6 +6,7 @@ import sys
 from pkgutil import resolve_name
 
 import pytest
+import torch
 
 import newaconf
 from newaconf.audio import Clip
@@ -60,6 +61,14 @@ def test_the_page_on_python_runs(cli, tmp_path):
     for block in python_blocks("docs/python.md"):
         exec(block, names)
     assert (tmp_path / "exp/report.html").is_file()
+    pieces = names["model"].tokenizer.encode("ककख")
+    for log_probs in names["log_probs"].detach(), torch.zeros(len(pieces) + 2, names["model"].blank + 1):
+        lengths, blank = ([len(log_probs)], [len(pieces)]), names["model"].blank
+        expected = torch.nn.functional.ctc_loss(
+            log_probs[:, None], torch.tensor([pieces]), *lengths, blank, "sum"
+        )
+        torch.testing.assert_close(names["plain_ctc"](log_probs, pieces, blank), expected)
+    assert all(each.grad.isfinite().all() for each in names["model"].encoder.parameters())
     assert newaconf.score("exp/test-hyp.jsonl").utterances == len(names["test"]) == 4
     cli("transcribe", "exp/model", "data/test.jsonl", "--lm", "exp/words.arpa", "-o", "exp/by-command.jsonl")
     assert (tmp_path / "exp/by-command.jsonl").read_bytes() == (tmp_path / "exp/test-hyp.jsonl").read_bytes()

@@ -1,6 +1,6 @@
 """Audio in, transcripts out. `recognizer` has the one inference path, and `outputs` the files it fills."""
 
-from newaconf.inference.batches import map_encoded, map_speech
+from newaconf.inference.batches import inference_mode, map_encoded, map_speech
 from newaconf.inference.documents import Recording, find_recordings, is_eaf, names_a_folder, paths_in_folder
 from newaconf.inference.inputs import OneClip, only_input
 from newaconf.inference.ledger import LEDGER_FILE

@@ -170,13 +170,16 @@ class AcousticModel(nn.Module, ABC):
     def untrained_copy(self) -> nn.Module:
         """A new network built from the model's settings. It shows which tensors `load` would expect."""
 
-    def save(self, folder: StrPath, *, overwrite: bool = False) -> None:
-        """Write the model's folder. A model that would not load again is refused."""
-        folder = Path(folder)
-        source = f"Not writing {folder}, which would not load: the model"
+    def check_savable(self, source: str) -> None:
+        """Refuse a model whose tensors would not load again. The message begins with `source`."""
         # Scalars, such as a batch norm's count, are stored as floats.
         weights = {name: each if each.ndim else each.float() for name, each in self.state_dict().items()}
         check_weights(weights, build_on_meta(self.untrained_copy, source).state_dict(), source)
+
+    def save(self, folder: StrPath, *, overwrite: bool = False) -> None:
+        """Write the model's folder. A model that would not load again is refused."""
+        folder = Path(folder)
+        self.check_savable(f"Not writing {folder}, which would not load: the model")
 
         files = self.files()
         if self.trained_on:
@@ -298,7 +301,9 @@ class CtcModel(AcousticModel):
         }
 
     def untrained_copy(self) -> nn.Module:
-        return type(self)(self.config, self.tokenizer)
+        """A subclass that names no `FAMILY` of its own is loaded as the class that does."""
+        family = next(each for each in type(self).__mro__ if "FAMILY" in vars(each))
+        return family(self.config, self.tokenizer)
 
     # Training
 

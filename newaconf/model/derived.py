@@ -12,12 +12,22 @@ from torch.nn.modules import module as torch_module
 Value = TypeVar("Value")
 
 # The attributes in which a module keeps its hooks.
-HOOK_KINDS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_HOOK_KINDS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_TORCHS_ATTRIBUTES = {*vars(nn.Module()), "_compiled_call_impl"}
+
+
+def hooks_of(module: nn.Module) -> list[Callable[..., object]]:
+    return [hook for kind in _HOOK_KINDS for hook in getattr(module, kind).values()]
+
+
+def own_attributes(module: nn.Module) -> dict[str, Any]:
+    """All but the module's tensors, children and hooks, and whatever else torch keeps in every module."""
+    return {name: value for name, value in vars(module).items() if name not in _TORCHS_ATTRIBUTES}
 
 
 def is_intercepted(module: nn.Module) -> bool:
     """Whether a hook or a patch makes a call to the module do more than its class says."""
-    has_hooks = any(getattr(module, kind) or getattr(torch_module, f"_global{kind}") for kind in HOOK_KINDS)
+    has_hooks = any(getattr(module, kind) or getattr(torch_module, f"_global{kind}") for kind in _HOOK_KINDS)
     return has_hooks or "forward" in vars(module)
 
 

@@ -9,5 +9,5 @@ from newaconf.train.pseudo_label import write_pseudo_labels
 from newaconf.train.rnnt_loss import transducer_loss
 from newaconf.train.run import TrainResult, distill, train
 from newaconf.train.run_folder import Progress, RunFolder
-from newaconf.train.tasks import Batch, CtcTask, WhisperTask, starting_task
-from newaconf.train.trainer import Trainer, TrainStep
+from newaconf.train.tasks import Batch, CtcTask, Task, WhisperTask, starting_task
+from newaconf.train.trainer import Callback, Trainer, TrainStep

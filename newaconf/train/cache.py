@@ -20,7 +20,7 @@ from newaconf.audio import Augmenter, Samples
 from newaconf.model import CtcModel, exact_float32, pad
 from newaconf.train.dataset import Dataset, Example, TrainingData, collate
 from newaconf.train.distributed import Processes
-from newaconf.train.tasks import Batch, CtcTask, Targets
+from newaconf.train.tasks import Batch, CtcTask, Targets, summed_loss
 from newaconf.utils.errors import UserError
 from newaconf.utils.files import cache_folder, write_atomically
 from newaconf.utils.progress import track
@@ -159,7 +159,7 @@ class CachedDataset(Dataset):
         for module in self._task.modules():
             if isinstance(module, torch.nn.LSTM):  # cuDNN has its gradient only in training mode.
                 module.train()
-        sum(self._task(batch).values(), torch.tensor(0)).backward()
+        summed_loss(self._task(batch)).backward()
         self._task.zero_grad()
 
 

@@ -134,7 +134,9 @@ class Muon(Optimizer):
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            matrices = group["params"]
+            # A user's loss may leave some layers out of a step.
+            if not (matrices := [matrix for matrix in group["params"] if matrix.grad is not None]):
+                continue
             at_once = len(matrices)
             if matrices[0].is_cpu:
                 at_once = torch.get_num_threads() * math.ceil(_VALUES_IN_A_CORES_CACHE / matrices[0].numel())

@@ -3,12 +3,15 @@
 import hashlib
 import logging
 import math
+import pickle
+import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import partial
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -30,19 +33,25 @@ from newaconf.train.dataset import (
     load_training_data,
 )
 from newaconf.train.distributed import Processes, run_in_processes
+from newaconf.train.model_changes import ModelChanges, load_stored, require_savable
+from newaconf.train.objective import Objective
 from newaconf.train.rnnt_loss import check_torchaudio
 from newaconf.train.run_folder import RunFolder, RunIdentity, RunSummary
-from newaconf.train.student import DistillationTask, with_student_epochs
-from newaconf.train.tasks import Task, baseline_task, starting_task
-from newaconf.train.teacher import Teacher, Teaching
-from newaconf.train.trainer import Trainer
+from newaconf.train.student import Distillation
+from newaconf.train.tasks import TaskMaker, baseline_task, starting_model
+from newaconf.train.teacher import Teaching
+from newaconf.train.trainer import Callback, Trainer
 from newaconf.utils import settings
-from newaconf.utils.errors import UserError, first_few, require
+from newaconf.utils.errors import UserError, first_few, first_line, require
 from newaconf.utils.files import StrPath, StrPaths, as_paths
 
 logger = logging.getLogger(__name__)
 
+# A folder, a checkpoint or a Hub id; or a model in memory, which may be compiled.
+ModelSource = StrPath | Recognizer | torch.nn.Module
+
 _MAX_SKIPPED_CLIPS_SHOWN = 20
+_EVENTS = ("after_step", "after_epoch")
 
 
 @dataclass(frozen=True)
@@ -58,7 +67,9 @@ def train(
     out: StrPath,
     config: TrainConfig | StrPath | None = None,
     *,
-    init: StrPath | Recognizer | None = None,
+    init: ModelSource | None = None,
+    task: TaskMaker | Objective | None = None,
+    callbacks: Callback | Sequence[Callback] = (),
     language: str | None = None,
     head: TrainedHeads | None = None,
     tokenizer: StrPath | None = None,
@@ -69,7 +80,6 @@ def train(
     log_to: Dashboard | None = None,
     device: str | None = None,
     overwrite: bool = False,
-    teaching: Teaching | None = None,
 ) -> TrainResult:
     """Fine-tune a model, or train one from scratch, as `newaconf train` does. The same call resumes a run.
 
@@ -81,8 +91,13 @@ def train(
         out: The folder of the run.
         config: A preset's name, a YAML file or a `TrainConfig`. What it leaves unset takes the default of
             the model's family.
-        init: The model to fine-tune: a folder, a checkpoint, a Hub id, or a loaded model, which is left
-            unchanged. Without it, a Conformer is trained from scratch.
+        init: The model to fine-tune: a folder, a checkpoint, a Hub id, a `Recognizer` or a bare model.
+            A copy is trained, which has the same frozen weights, hooks and classes. Without it, a
+            Conformer is trained from scratch.
+        task: A subclass of `CtcTask` or `WhisperTask` with losses of its own, or a function that makes
+            one from a model and a config.
+        callbacks: Instances of `Callback`, which get the metrics of each step and epoch, and can stop the
+            run. The result is then not `finished`.
         language: The language of a multilingual `init` that is not loaded yet, such as "ne".
         head: "ctc", "rnnt" or "hybrid". The default is what `init` has, or CTC.
         tokenizer: A `tokenizer.model`. The default is that of `init` if it suits the script, or a new one.
@@ -94,18 +109,27 @@ def train(
         log_to: "tensorboard" or "wandb", to send each epoch's metrics there too.
         device: "cpu", "cuda", "cuda:1" and so on. The default is the best at hand.
         overwrite: Replace a different run that `out` holds.
-        teaching: A teacher and its recordings, which `distill` gives.
     """
     require(nproc >= 1, f"'nproc' must be at least 1, not {nproc}.")
     deadline = math.inf if max_hours is None else time.monotonic() + 3600 * max_hours
-    with _as_source(init) as source:
+    callbacks = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
+    require(
+        all(isinstance(each, Callback) and any(map(each.overrides, _EVENTS)) for each in callbacks),
+        "Each of 'callbacks' must be an instance of a subclass of newaconf.train.Callback that overrides "
+        f"{' or '.join(_EVENTS)}.",
+    )
+    objective, model = task if isinstance(task, Objective) else Objective(task), _model_in(init)
+    with _as_source(init, out) as source:
         request = _Request(
             train=as_paths(train),
             dev=Path(dev),
             out=Path(out),
             config=config or "default",
             init=source,
-            language=None if isinstance(init, Recognizer) else language,
+            model_changes=ModelChanges.of(model, load_stored(source)) if model and source else None,
+            objective=objective,
+            callbacks=callbacks,
+            language=None if model else language,
             head=head,
             tokenizer=None if tokenizer is None else Path(tokenizer),
             changes=[changes] if isinstance(changes, str) else list(changes),
@@ -113,8 +137,9 @@ def train(
             deadline=deadline,
             log_to=log_to,
             overwrite=overwrite,
-            teaching=teaching,
         )
+        if nproc > 1 and not torch.distributed.is_torchelastic_launched():
+            _require_sendable(request)
         summary = run_in_processes(partial(_run, request), choose_device(device), nproc)
     return TrainResult(**asdict(summary), model=RunFolder(out).model)
 
@@ -123,7 +148,7 @@ finetune = train
 
 
 def distill(
-    teacher: StrPath | Recognizer,
+    teacher: ModelSource,
     recordings: StrPaths,
     train: StrPaths,
     dev: StrPath,
@@ -145,20 +170,21 @@ def distill(
             `dev`, and a `test.jsonl` beside it, are always excluded.
         language: The language of a multilingual `teacher` or `init` that is not loaded yet.
 
-    The other arguments are those of `train`. Without `init`, the student is a new Conformer.
+    The other arguments are those of `train`, but for `task`. Without `init`, the student is a new Conformer.
     """
+    require("task" not in options, "Distillation has a task of its own. Leave 'task' out.")
     test = Path(dev).with_name("test.jsonl")
     excluded = as_paths(exclude) + ([test] if test.is_file() else [])
-    with _as_source(teacher) as source:
+    with _as_source(teacher, out) as source:
         assert source is not None
         teaching = Teaching(
             teacher=source,
-            language=None if isinstance(teacher, Recognizer) else language,
+            language=None if _model_in(teacher) else language,
             lm=None if lm is None else Path(lm),
             recordings=as_paths(recordings),
             exclude=excluded,
         )
-        return finetune(train, dev, out, config, language=language, teaching=teaching, **options)
+        return finetune(train, dev, out, config, language=language, task=Distillation(teaching), **options)
 
 
 @dataclass(frozen=True)
@@ -170,6 +196,9 @@ class _Request:
     out: Path
     config: TrainConfig | StrPath
     init: StrPath | None
+    model_changes: ModelChanges | None
+    objective: Objective
+    callbacks: list[Callback]
     language: str | None
     head: TrainedHeads | None
     tokenizer: Path | None
@@ -178,18 +207,13 @@ class _Request:
     deadline: float
     log_to: Dashboard | None
     overwrite: bool
-    teaching: Teaching | None
 
 
 def _run(request: _Request, processes: Processes) -> RunSummary:
     """Do one process's part of the run."""
     folder, init, overwrite = RunFolder(request.out), request.init, request.overwrite
     check_dashboard_installed(request.log_to)
-    for needed in (init, request.teaching.teacher if request.teaching else None):
-        require(
-            needed is None or Path(needed).resolve() not in (folder.model.resolve(), folder.best.resolve()),
-            f"Training in {folder.path} would replace {needed}, which it starts from. Use another folder.",
-        )
+    objective, changes = request.objective, request.model_changes
 
     # Read the settings, the manifests and the pretrained model, and make the model to train.
     source = None if init is None else locate(init, request.language)
@@ -202,17 +226,16 @@ def _run(request: _Request, processes: Processes) -> RunSummary:
         "noise": fingerprint(manifests.noise) if manifests.noise else None,
         "pretrained model": pretrained.fingerprint() if pretrained else None,
         "number of processes": processes.count,
+        **objective.open(folder, processes),
+        **(processes.on_first(changes.hashes) if changes else {}),
     }
-    texts, teacher = [utterance.text for utterance in manifests.train], None
-    if request.teaching:
-        teacher = Teacher(request.teaching, folder.teacher, processes)
-        inputs |= teacher.inputs()
-        texts.append(teacher.alphabet)
+    texts = [*(utterance.text for utterance in manifests.train), *objective.texts]
     wanted = RunIdentity(config, defaults, inputs)
-    task, identity = _starting_point(wanted, folder.read_identity(), texts, pretrained, request.tokenizer)
+    model, identity = _starting_point(wanted, folder.read_identity(), texts, pretrained, request.tokenizer)
+    task = objective.task(model, identity.config, changes)
+    attributes = processes.on_first(lambda: objective.attribute_hashes(task))
+    identity = replace(identity, inputs={**identity.inputs, **attributes})
     baseline = baseline_task(task, pretrained)
-    if teacher:
-        task = DistillationTask.of(task, teacher)
     reopen_baseline = None
     if source and baseline:
         reopen_baseline = partial(_reopen, source, request.language, inputs["pretrained model"])
@@ -239,17 +262,10 @@ def _run(request: _Request, processes: Processes) -> RunSummary:
         data = load_training_data(manifests, task, audio)
         _report_skipped(data.skipped, request.dev)
         _check_usable(data, request.dev, processes)
-        if teacher:
-            if not (taught := teacher.teach(data, manifests, task, request.deadline)):
-                logger.warning(
-                    "Stopped at the time limit, before the teacher had finished. Run again to resume."
-                )
-                return RunSummary.before_training(describe_device(processes.device), len(data.skipped))
-            labelled, unusable = taught
-            _report_skipped(unusable, request.dev)
-            data.train += labelled
-            data.skipped += unusable
-            task.configure(with_student_epochs(task.config, data))
+        reported = len(data.skipped)
+        if not objective.add_clips(task, data, manifests, request.deadline):
+            return RunSummary.before_training(describe_device(processes.device), reported)
+        _report_skipped(data.skipped[reported:], request.dev)
         task.record_training_clips(example.clip for example in data.train)
 
         # Begin or resume.
@@ -264,8 +280,8 @@ def _run(request: _Request, processes: Processes) -> RunSummary:
         log = stack.enter_context(open_dashboard(dashboard, folder.path, settings.as_dict(task.config)))
         try:
             checkpointer = Checkpointer(task.to(processes.device), folder, reopen_baseline)
-            trainer = Trainer(task, baseline, data, checkpointer, processes)
-            del manifests, pretrained, baseline, teacher  # These can take gigabytes.
+            trainer = Trainer(task, baseline, data, checkpointer, processes, request.callbacks)
+            del manifests, pretrained, baseline, model  # These can take gigabytes.
             if resuming:
                 trainer.resume()
             return trainer.fit(request.deadline, log)
@@ -276,15 +292,51 @@ def _run(request: _Request, processes: Processes) -> RunSummary:
             ) from None
 
 
+def _model_in(source: ModelSource | None) -> AcousticModel | None:
+    """Return the model itself, if it is in memory."""
+    if source is None or isinstance(source, str | PathLike):
+        return None
+    model = source.model if isinstance(source, Recognizer) else source
+    model = getattr(model, "_orig_mod", model)  # A run decides for itself what to compile.
+    if not isinstance(model, AcousticModel):
+        raise UserError(
+            f"A {type(model).__name__} is not one of newaconf's models, so it could not be saved. "
+            "Give a path, what `newaconf.load` returns, or an instance of a subclass of CtcModel."
+        )
+    return model
+
+
 @contextmanager
-def _as_source(init: StrPath | Recognizer | None) -> Iterator[StrPath | None]:
-    """Save a loaded model in a temporary folder, so that the run has a copy of its own to change."""
-    if not isinstance(init, Recognizer):
-        yield init
-        return
-    with tempfile.TemporaryDirectory(prefix="newaconf-") as folder:
-        init.model.save(folder)
-        yield Path(folder)
+def _as_source(source: ModelSource | None, out: StrPath) -> Iterator[StrPath | None]:
+    """Save a loaded model in a temporary folder, so that the run in `out` has a copy of its own to change."""
+    if isinstance(source, str | PathLike):
+        run = RunFolder(out)
+        require(
+            Path(source).resolve() not in (run.model.resolve(), run.best.resolve()),
+            f"Training in {run.path} would replace {source}, which it starts from. Use another folder.",
+        )
+        yield source
+    elif model := _model_in(source):
+        require_savable(model)
+        with tempfile.TemporaryDirectory(prefix="newaconf-") as folder:
+            model.save(folder)
+            yield Path(folder)
+    else:
+        yield None
+
+
+def _require_sendable(request: _Request) -> None:
+    """New processes get the user's code by its name, so they must be able to import it."""
+    advice = (
+        "Define the task, the callbacks and the hooks at the top level of a script or a module, or start "
+        "the script with torchrun and leave 'nproc' out."
+    )
+    try:
+        sent = pickle.dumps((request.model_changes, request.objective, request.callbacks))
+    except (pickle.PicklingError, AttributeError, RuntimeError, TypeError) as error:
+        raise UserError(f"Other processes cannot be given your code: {first_line(error)}. {advice}") from None
+    is_script = hasattr(sys.modules["__main__"], "__file__")
+    require(is_script or b"__main__" not in sent, f"Other processes cannot see a notebook's code. {advice}")
 
 
 def _load_settings(
@@ -312,19 +364,19 @@ def _starting_point(
     texts: Sequence[str],
     pretrained: AcousticModel | None,
     tokenizer: Path | None,
-) -> tuple[Task, RunIdentity]:
+) -> tuple[AcousticModel, RunIdentity]:
     """Return the model before its first step, and the run's identity, which includes its tokenizer.
 
     If the `stored` run is the `wanted` one but for the defaults of its day, it keeps those defaults.
     """
     if stored and not stored.differences(wanted):
-        task = starting_task(texts, stored.config, pretrained, tokenizer)
-        if _tokenizer_hash(task.model) == stored.inputs.get("tokenizer"):
+        model = starting_model(texts, stored.config, pretrained, tokenizer)
+        if _tokenizer_hash(model) == stored.inputs.get("tokenizer"):
             if kept := stored.config.unlike(wanted.config):
                 logger.info("This run keeps the defaults that it began with: %s.", first_few(kept))
-            return task, stored
-    task = starting_task(texts, wanted.config, pretrained, tokenizer)
-    return task, replace(wanted, inputs={**wanted.inputs, "tokenizer": _tokenizer_hash(task.model)})
+            return model, stored
+    model = starting_model(texts, wanted.config, pretrained, tokenizer)
+    return model, replace(wanted, inputs={**wanted.inputs, "tokenizer": _tokenizer_hash(model)})
 
 
 def _tokenizer_hash(model: AcousticModel) -> str | None:

@@ -32,6 +32,9 @@ EpochMetrics = Mapping[str, Any]
 # The rows of `unused.jsonl`.
 SkippedRows = Sequence[Mapping[str, object]]
 
+TASK_ATTRIBUTES = "task's attributes"
+_LATE_INPUTS = ("tokenizer", TASK_ATTRIBUTES)  # These are known only once a run has made its task.
+
 
 @dataclass(frozen=True)
 class RunIdentity:
@@ -53,7 +56,7 @@ class RunIdentity:
             both_are_defaults = old[key] == old_defaults[key] and new[key] == new_defaults[key]
             if old[key] != new[key] and not both_are_defaults:
                 changed.append(f"{key} (it was {old[key]})")
-        names = dict.fromkeys([*wanted.inputs, *(name for name in self.inputs if name != "tokenizer")])
+        names = dict.fromkeys([*wanted.inputs, *(name for name in self.inputs if name not in _LATE_INPUTS)])
         return changed + [name for name in names if self.inputs.get(name) != wanted.inputs.get(name)]
 
 
@@ -64,6 +67,7 @@ class Progress:
     step: int = 0
     seconds: float = 0.0
     losses: list[float | None] = field(default_factory=list)  # Of the epoch under way. None: a skipped step.
+    terms: list[dict[str, float | None]] = field(default_factory=list)  # The terms of those losses, by name.
     epochs: list[EpochMetrics] = field(default_factory=list)
     start: EpochMetrics | None = None  # The scores of the baseline, as epoch 0.
 
@@ -76,7 +80,7 @@ class Progress:
 class RunSummary:
     """What `summary.json` says of a run and of the model that it has delivered."""
 
-    finished: bool  # False if the time limit stopped it.
+    finished: bool  # False if the time limit or a callback stopped it.
     epochs: int
     planned_epochs: int
     best_epoch: int | None  # 0 if no epoch beat the model that the run started from.

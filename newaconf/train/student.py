@@ -1,8 +1,8 @@
 """The second half of distillation: a student learns the transcripts, and to predict its teacher's states."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Self
 
 import numpy as np
 import torch
@@ -10,16 +10,53 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from newaconf.data import record_clips
-from newaconf.model import CtcModel, Encoded
+from newaconf.model import AcousticModel, CtcModel, Encoded
 from newaconf.train.config import TrainConfig
-from newaconf.train.dataset import AudioDataset, TrainingData
+from newaconf.train.dataset import AudioDataset, Manifests, TrainingData
+from newaconf.train.distributed import Processes
+from newaconf.train.objective import Objective
+from newaconf.train.run_folder import RunFolder
 from newaconf.train.tasks import Batch, CtcTask, Task
-from newaconf.train.teacher import Teacher, TeacherStates
+from newaconf.train.teacher import Teacher, TeacherStates, Teaching
 from newaconf.utils.errors import require
+
+logger = logging.getLogger(__name__)
 
 # Unless `epochs` is set, a student hears about this much speech in all, within these bounds.
 _HOURS_TO_HEAR = 160
 _FEWEST_EPOCHS, _MOST_EPOCHS = 4, 100
+
+
+class Distillation(Objective):
+    """The objective of a student, whose teacher labels the recordings before the first step."""
+
+    def __init__(self, teaching: Teaching) -> None:
+        super().__init__()
+        self._teaching = teaching
+
+    def open(self, folder: RunFolder, processes: Processes) -> dict[str, object]:
+        self._teacher = Teacher(self._teaching, folder.teacher, processes)
+        self.texts = [self._teacher.alphabet]
+        return self._teacher.inputs()
+
+    def add_clips(self, task: Task, data: TrainingData, manifests: Manifests, deadline: float) -> bool:
+        taught = self._teacher.teach(data, manifests, task, deadline)
+        del self._teacher  # It can take gigabytes.
+        if not taught:
+            logger.warning("Stopped at the time limit, before the teacher had finished. Run again to resume.")
+            return False
+        labelled, unusable = taught
+        data.train += labelled
+        data.skipped += unusable
+        task.configure(with_student_epochs(task.config, data))
+        return True
+
+    def _task_for(self, model: AcousticModel, config: TrainConfig) -> Task:
+        """No score of the student may use the teacher's training clips."""
+        student = model.as_a(CtcModel, "Being a student")
+        require(not config.cache.enabled, "A student cannot train from a cache. Start from a Conformer.")
+        student.trained_on = record_clips([], student.trained_on, self._teacher.model.trained_on)
+        return DistillationTask(student, config, self._teacher.states)
 
 
 class DistillationTask(CtcTask):
@@ -34,14 +71,6 @@ class DistillationTask(CtcTask):
         # A w2v-BERT's frames come from layers that are narrower than its encoder.
         width = model.ctc_head.in_features if model.ctc_head else model.parts.width
         self.projection = nn.Linear(width, states.width)
-
-    @classmethod
-    def of(cls, task: Task, teacher: Teacher) -> Self:
-        """Make a student of the model of `task`. No score may then use the teacher's training clips."""
-        student = task.model.as_a(CtcModel, "Being a student")
-        require(not task.config.cache.enabled, "A student cannot train from a cache. Start from a Conformer.")
-        student.trained_on = record_clips([], student.trained_on, teacher.model.trained_on)
-        return cls(student, task.config, teacher.states)
 
     def losses(self, batch: Batch, encoded: Encoded, frame_counts: Tensor) -> dict[str, Tensor]:
         losses = super().losses(batch, encoded, frame_counts)

@@ -4,11 +4,11 @@ import copy
 import logging
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -28,6 +28,7 @@ from newaconf.model import (
     Encoded,
     Head,
     Mask,
+    MaskedBatchNorm,
     Whisper,
     pad,
     spec_augment,
@@ -35,7 +36,7 @@ from newaconf.model import (
 from newaconf.text import UNKNOWN, Tokenizer, train_tokenizer, warn_of_foreign_characters
 from newaconf.train.config import TrainConfig
 from newaconf.train.rnnt_loss import MIN_RNNT_FRAMES, transducer_loss
-from newaconf.utils.errors import first_few, require
+from newaconf.utils.errors import UserError, first_few, require
 
 logger = logging.getLogger(__name__)
 
@@ -58,13 +59,19 @@ class Batch(NamedTuple):
 
 
 class Task(nn.Module, ABC):
-    """A model with its loss. The parts that the settings freeze learn nothing, not even statistics."""
+    """A model with its loss. What the settings or the user freeze learns nothing, not even statistics.
+
+    The modules, parameters and buffers that a subclass adds are trained and resumed, but not delivered.
+    """
+
+    # Whether it runs a user's code, which then gets its batches unmerged and its layers uncompiled.
+    is_customised = False
 
     def __init__(self, model: AcousticModel, config: TrainConfig) -> None:
         super().__init__()
         self.model, self._run_config = model, config
         model.set_dropout(config.dropout)
-        self._learnable = [weight for weight in model.parameters() if weight.requires_grad]
+        self._paused: list[nn.Parameter] = []  # What the settings have frozen, and a later stage may thaw.
         self.configure(config)
 
     @abstractmethod
@@ -88,18 +95,26 @@ class Task(nn.Module, ABC):
         return None
 
     def configure(self, config: TrainConfig) -> None:
-        """Take the settings of a stage, and freeze just what they say."""
-        self.config, parts = config, self.model.parts
-        self._frozen = config.freeze.frozen_parts(parts.stem, parts.layers)
-        for weight in self._learnable:
+        """Take the settings of a stage, and freeze what they say."""
+        self.config = config
+        for weight in self._paused:
             weight.requires_grad_()
-        for part in self._frozen:
-            part.requires_grad_(False)
+        self._frozen = self._frozen_parts()
+        self._paused = [each for part in self._frozen for each in part.parameters() if each.requires_grad]
+        for weight in self._paused:
+            weight.requires_grad_(False)
+
+    def _frozen_parts(self) -> list[nn.Module]:
+        parts = self.model.parts
+        return self.config.freeze.frozen_parts(parts.stem, parts.layers)
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
         for part in self._frozen:
             part.eval()
+        for module in self.model.modules():
+            if isinstance(module, MaskedBatchNorm) and not module.weight.requires_grad:
+                module.eval()
         return self
 
     def record_training_clips(self, clips: Iterable[Clip]) -> None:
@@ -109,9 +124,8 @@ class Task(nn.Module, ABC):
     def checkpoint_weights(self) -> dict[str, Tensor]:
         """Return the model's and the task's tensors, less a cached encoder's that no stage changes."""
         state, parts = self.model.state_dict(keep_vars=True), self.model.parts
-        for name, child in self.named_children():
-            if child is not self.model:
-                state |= child.state_dict(prefix=f"{_OWN_PREFIX}{name}.", keep_vars=True)
+        own = self.state_dict(prefix=_OWN_PREFIX, keep_vars=True)
+        state |= {name: each for name, each in own.items() if not name.startswith(f"{_OWN_PREFIX}model.")}
         fixed = set()
         if self._run_config.cache.enabled:
             last_stage = self._run_config.stages(len(parts.layers))[-1]
@@ -130,13 +144,29 @@ class Task(nn.Module, ABC):
         self.load_state_dict(own, strict=False)
 
 
+# A subclass of `Task`, or a function that makes one from a model and a config.
+TaskMaker = Callable[[Any, TrainConfig], Task]
+
+
+def summed_loss(terms: Mapping[str, Tensor]) -> Tensor:
+    """Return the sum of what a task has returned."""
+    is_dict = isinstance(terms, Mapping) and bool(terms)
+    require(is_dict, 'A task must return a dict of losses, such as `{"ctc": loss}`.')
+    for name, term in terms.items():
+        if not (isinstance(term, Tensor) and term.ndim == 0):
+            raise UserError(
+                f"The loss '{name}' must be a tensor with no axes. Sum it over the batch's clips."
+            )
+    return torch.stack(list(terms.values())).sum()
+
+
 class CtcTask(Task):
-    """Trains any `CtcModel`, with the CTC loss, the RNN-T loss or both."""
+    """Trains any `CtcModel`, with the CTC loss, the RNN-T loss or both. Override `losses` to change that."""
 
     model: CtcModel
 
     def __init__(self, model: CtcModel, config: TrainConfig) -> None:
-        super().__init__(model, config)
+        super().__init__(model.as_a(CtcModel, "A CtcTask"), config)
         freeze = config.freeze
         # With a cache, this many of the encoder's layers run before it.
         self.cached_layers = len(model.parts.layers) - freeze.except_top_layers
@@ -148,16 +178,19 @@ class CtcTask(Task):
         )
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
+        encoded = self.encode(batch)
+        frame_counts = encoded.lengths.cpu() if batch.cached else self.model.frame_count(batch.lengths)
+        return self.losses(batch, encoded, frame_counts)
+
+    def encode(self, batch: Batch) -> Encoded:
+        """Encode a batch of audio or of cached features, under new masks from SpecAugment."""
         model = self.model
         inputs, lengths = (each.to(model.device, non_blocking=True) for each in (batch.inputs, batch.lengths))
         mask = partial(spec_augment, config=self.config.spec_augment)
-        if batch.cached:
-            encoded = self._encode_cached(inputs, lengths, mask)
-            return self.losses(batch, encoded, encoded.lengths.cpu())
-        return self.losses(batch, model(inputs, lengths, mask), model.frame_count(batch.lengths))
+        return self._encode_cached(inputs, lengths, mask) if batch.cached else model(inputs, lengths, mask)
 
     def losses(self, batch: Batch, encoded: Encoded, frame_counts: Tensor) -> dict[str, Tensor]:
-        """The terms of the loss, once the batch is encoded. `frame_counts` [batch] are on the host."""
+        """The terms of the loss, each summed over the clips. `frame_counts` [batch] are on the host."""
         model, config, target_lengths = self.model, self.config, batch.target_lengths
         targets = batch.targets.to(model.device, non_blocking=True)
 
@@ -226,6 +259,7 @@ class WhisperTask(Task):
     model: Whisper
 
     def __init__(self, model: Whisper, config: TrainConfig) -> None:
+        model.as_a(Whisper, "A WhisperTask")
         require(config.head is None, "A Whisper has no CTC or RNN-T head. Leave --head out.")
         require(not config.cache.enabled, "A Whisper cannot train from a cache. Use its own preset.")
         if config.whisper_seconds:
@@ -257,44 +291,59 @@ class WhisperTask(Task):
         seconds, window = samples / self.model.sample_rate, self.model.max_seconds
         return f"it lasts {seconds:.2f} s, and Whisper's window is {window}" if seconds > window else None
 
-    def configure(self, config: TrainConfig) -> None:
-        super().configure(config)
-        if config.freeze.encoder and not config.freeze.except_top_layers:
-            self.model.network.get_encoder().layer_norm.requires_grad_(False)
+    def _frozen_parts(self) -> list[nn.Module]:
+        parts, freeze = super()._frozen_parts(), self.config.freeze
+        is_whole = freeze.encoder and not freeze.except_top_layers
+        return [*parts, self.model.network.get_encoder().layer_norm] if is_whole else parts
 
 
 # The families that are not a `CtcModel`, each with its task. These keep their own tokenizers.
 _OWN_TASKS: dict[type[AcousticModel], type[Task]] = {Whisper: WhisperTask}
 
 
+def default_task(model: AcousticModel, config: TrainConfig) -> Task:
+    """Return the task with which the model's family is trained."""
+    kind: TaskMaker = next(
+        (task for family, task in _OWN_TASKS.items() if isinstance(model, family)), CtcTask
+    )
+    return kind(model, config)
+
+
 def starting_task(
     texts: Sequence[str], config: TrainConfig, pretrained: AcousticModel | None, tokenizer: Path | None
 ) -> Task:
-    """Return the task before its first step: a new or `pretrained` model that can spell all of `texts`."""
+    """Return the family's own task for the `starting_model`."""
+    return default_task(starting_model(texts, config, pretrained, tokenizer), config)
+
+
+def starting_model(
+    texts: Sequence[str], config: TrainConfig, pretrained: AcousticModel | None, tokenizer: Path | None
+) -> AcousticModel:
+    """Return the model before its first step: a new or `pretrained` one that can spell all of `texts`."""
+    torch.manual_seed(config.seed)  # This also decides the weights that a task adds.
     if pretrained and type(pretrained) in _OWN_TASKS:
         require(not tokenizer, f"A {pretrained.NAME} keeps its own tokenizer. Leave --tokenizer out.")
-        return _OWN_TASKS[type(pretrained)](pretrained, config)
+        return pretrained
     require(config.whisper_seconds is None, "'whisper_seconds' needs a Whisper as --init. Remove it.")
     require(
         bool(pretrained) or not config.freeze.encoder, "A frozen encoder needs a trained one. Give --init."
     )
     source = pretrained.as_a(CtcModel, "Training") if pretrained else None
     chosen_tokenizer = _starting_tokenizer(texts, config, source, tokenizer)
-    return CtcTask(_starting_model(config, source, chosen_tokenizer), config)
+    return _with_heads(config, source, chosen_tokenizer)
 
 
 def baseline_task(task: Task, pretrained: AcousticModel | None) -> Task | None:
     """Return the unchanged model, which `task` has to beat, if it has one of the heads that are trained."""
     if not pretrained or set(pretrained.heads).isdisjoint(task.model.heads):
         return None
-    return type(task)(pretrained, replace(task.config, whisper_seconds=None))
+    return default_task(pretrained, replace(task.config, whisper_seconds=None))
 
 
-def _starting_model(config: TrainConfig, pretrained: CtcModel | None, tokenizer: Tokenizer) -> CtcModel:
+def _with_heads(config: TrainConfig, pretrained: CtcModel | None, tokenizer: Tokenizer) -> CtcModel:
     heads: Sequence[Head] = pretrained.heads if pretrained and pretrained.heads else ["ctc"]
     if config.head:
         heads = _HEADS[config.head]
-    torch.manual_seed(config.seed)
     if not pretrained:
         shape = ConformerConfig(config.frontend, config.encoder)
         return ConformerModel.untrained(shape.trained(config.text, heads, config.transducer), tokenizer)

@@ -4,12 +4,13 @@ import logging
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -30,8 +31,8 @@ from newaconf.train.migration import migrate_optimizer_states
 from newaconf.train.optimizers import Schedule, make_optimizers, step_optimizer
 from newaconf.train.run_folder import EpochMetrics, Progress, RunSummary
 from newaconf.train.student import DistillationTask, StudentDataset
-from newaconf.train.tasks import Batch, CtcTask, Task
-from newaconf.utils.errors import UserError, first_line
+from newaconf.train.tasks import Batch, CtcTask, Task, summed_loss
+from newaconf.utils.errors import UserError, first_line, require
 from newaconf.utils.progress import track
 
 logger = logging.getLogger(__name__)
@@ -50,6 +51,17 @@ _ATTENTION_BACKENDS = [
 ]
 
 
+class StepTerms(NamedTuple):
+    """What the task returned for each of this process's passes in a step. The step had `clips` in all."""
+
+    passes: list[dict[str, Tensor]]
+    clips: int
+
+    def read(self) -> list[tuple[str, float]]:
+        """Return each term's part of the step's loss. This waits for the GPU."""
+        return [(name, float(term) / self.clips) for terms in self.passes for name, term in terms.items()]
+
+
 @dataclass(frozen=True)
 class TrainingStage:
     """Epochs that share their settings, their optimizers and one rise and fall of the learning rate."""
@@ -59,6 +71,27 @@ class TrainingStage:
     schedule: Schedule
     first_epoch: int
     first_step: int
+
+
+class Callback:
+    """Watches a run. Override either method, and return True from it to stop the run.
+
+    With several processes, each has its own copy of a callback, and all get the same metrics.
+    """
+
+    def after_step(self, task: Task, metrics: Mapping[str, Any]) -> bool | None:
+        """`metrics` has the `epoch`, `step`, `learning_rate` and `loss`, and each term as `loss_<name>`.
+
+        The losses are None if the step was skipped. Reading them makes the host wait for a GPU.
+        """
+        return None
+
+    def after_epoch(self, task: Task, metrics: EpochMetrics) -> bool | None:
+        """`metrics` is the epoch's row of `metrics.jsonl`, which also has `dev_cer` and `dev_wer`."""
+        return None
+
+    def overrides(self, method: str) -> bool:
+        return getattr(getattr(self, method), "__func__", None) is not getattr(Callback, method)
 
 
 class Trainer:
@@ -71,11 +104,15 @@ class Trainer:
         data: TrainingData,
         checkpointer: Checkpointer,
         processes: Processes,
+        callbacks: Sequence[Callback] = (),
     ) -> None:
         self.task, self.baseline, self.data, self.processes = task, baseline, data, processes
         self.checkpointer, self.folder = checkpointer, checkpointer.folder
         self.progress = Progress()
-        self._unread_losses: list[Tensor] = []
+        self._after_step = [each.after_step for each in callbacks if each.overrides("after_step")]
+        self._after_epoch = [each.after_epoch for each in callbacks]
+        self._is_asked_to_stop = False
+        self._unread_losses: list[tuple[Tensor, StepTerms]] = []
         self._skipped_in_a_row = 0
         self._max_pass_seconds: float | None  # It is measured when a stage's first step is due.
 
@@ -95,7 +132,7 @@ class Trainer:
         self._enter(self.stages[0])
 
     def fit(self, deadline: float, log: Callable[[EpochMetrics], None]) -> RunSummary:
-        """Train to the end, or until a step ends after `deadline` on the monotonic clock."""
+        """Train to the end, or until a callback or the `deadline` on the monotonic clock stops it."""
         cached_epochs_left = self.stages[0].schedule.epochs - len(self.progress.epochs)
         if self.cache and cached_epochs_left > 0:
             is_filled = self.cache.fill(cached_epochs_left, deadline, self.processes)
@@ -110,13 +147,14 @@ class Trainer:
                 self._enter(stage)
             if not self._train_epoch(epoch, deadline):
                 break
-            log(self._end_epoch())
+            log(metrics := self._end_epoch())
+            self._call_back(self._after_epoch, metrics)
             if epoch + 1 < self.total_epochs and self._stop_or_save(deadline):
                 break
         return self._finish()
 
     def _train_epoch(self, epoch: int, deadline: float) -> bool:
-        """Take the steps that remain of an epoch. Return False if the time runs out first."""
+        """Take the steps that remain of an epoch. Return False if the run is stopped first."""
         stage, epoch_in_stage = self.stage, epoch - self.stage.first_epoch
         if self._max_pass_seconds is None:
             self._suit_device(epoch_in_stage, deadline)
@@ -134,18 +172,36 @@ class Trainer:
         # Each step has a seed of its own, so that a resumed run draws the same dropout and masks.
         seeds = np.random.SeedSequence(self.task.config.seed, spawn_key=[self.progress.step])
         torch.manual_seed(int(seeds.generate_state(1)[0]) + self.processes.rank)
-        self._unread_losses.append(self.train_step(batches, self._learning_rate(self.progress.step)))
-        self.progress.step += 1
-        if len(self._unread_losses) == _MAX_SKIPPED_STEPS_IN_A_ROW:
+        progress, learning_rate = self.progress, self._learning_rate(self.progress.step)
+        loss = self.train_step(batches, learning_rate)
+        self._unread_losses.append((loss, self.train_step.terms))
+        progress.step += 1
+        if self._after_step or len(self._unread_losses) == _MAX_SKIPPED_STEPS_IN_A_ROW:
             self._read_losses()
+        if self._after_step:
+            metrics = {"epoch": len(progress.epochs) + 1, "step": progress.step, "loss": progress.losses[-1]}
+            self._call_back(
+                self._after_step, {**metrics, **progress.terms[-1], "learning_rate": learning_rate}
+            )
+
+    def _call_back(self, methods: Sequence[Callable[..., object]], metrics: Mapping[str, Any]) -> None:
+        """Call each of the callbacks' methods. If one asks to stop in any process, all of them stop."""
+        if methods:
+            answers = [bool(method(self.task, dict(metrics))) for method in methods]
+            self._is_asked_to_stop |= any(self.processes.gather(any(answers)))
 
     def _learning_rate(self, step: int) -> float:
         return self.stage.schedule.learning_rate(step - self.stage.first_step)
 
     def _read_losses(self) -> None:
         """Move the latest losses into `progress`. This waits for the GPU, so it is done for many at once."""
-        for loss in map(float, self._unread_losses):
+        by_process = self.processes.gather([terms.read() for _, terms in self._unread_losses])
+        for (unread, _), *parts in zip(self._unread_losses, *by_process, strict=True):
+            loss, terms = float(unread), defaultdict[str, float](float)
+            for name, part in chain(*parts):
+                terms[f"loss_{name}"] += part
             self.progress.losses.append(None if math.isnan(loss) else loss)
+            self.progress.terms.append(dict.fromkeys(terms) if math.isnan(loss) else {**terms})
             self._skipped_in_a_row = self._skipped_in_a_row + 1 if math.isnan(loss) else 0
             if self._skipped_in_a_row >= min(_MAX_SKIPPED_STEPS_IN_A_ROW, self.total_steps):
                 raise UserError(
@@ -166,13 +222,14 @@ class Trainer:
             "epoch": len(progress.epochs) + 1,
             "step": progress.step,
             "loss": fmean(losses) if losses else None,
+            **_mean_terms(progress.terms),
             "learning_rate": self._learning_rate(progress.step - 1),
             "skipped_steps": skipped_steps,
             **_dev_metrics(dev),
             "minutes": round(progress.seconds / 60, 4),
         }
         progress.epochs.append(metrics)
-        progress.losses = []
+        progress.losses, progress.terms = [], []
         self.processes.on_first(lambda: self.checkpointer.end_epoch(progress))
         if len(progress.epochs) == 1 and self.total_epochs > 1:  # A disk that is too small should show early.
             self._save()
@@ -191,6 +248,9 @@ class Trainer:
     def _suit_device(self, epoch: int, deadline: float) -> None:
         """Decide how far the stage's batches are merged, and whether its layers are compiled."""
         stage, processes = self.stage, self.processes
+        if self.task.is_customised:  # A loss may compare the clips of a batch, and a graph would miss hooks.
+            self._max_pass_seconds = 0.0
+            return
         can_merge = self.train_step.batch_norms and stage.config.accumulate > processes.count
         self._max_pass_seconds = self._measure_pass(epoch) if can_merge and stage.config.batch_clips else 0.0
 
@@ -316,7 +376,9 @@ class Trainer:
         logger.info("Resuming at step %d.", progress.step)
 
     def _stop_or_save(self, deadline: float) -> bool:
-        """Return whether the time is up. If it is not, save if a save is due."""
+        """Return whether the run is to stop. If it is not, save if a save is due."""
+        if self._is_asked_to_stop:
+            return True
         is_late, is_due = self.processes.on_first(
             lambda: (time.monotonic() >= deadline, self.checkpointer.is_due)
         )
@@ -356,8 +418,8 @@ class Trainer:
         folder.write_summary(summary)
         if not summary.finished:
             logger.warning(
-                "Stopped at the time limit, at step %d of %d. "
-                "%s is the best model so far. Run again to resume.",
+                "Stopped %s, at step %d of %d. %s is the best model so far. Run again to resume.",
+                "by a callback" if self._is_asked_to_stop else "at the time limit",
                 progress.step,
                 self.total_steps,
                 folder.model,
@@ -373,6 +435,13 @@ class Trainer:
                 "Wrote %s: epoch %s, dev CER %.2f.", folder.model, summary.best_epoch, summary.dev_cer
             )
         return summary
+
+
+def _mean_terms(steps: Sequence[Mapping[str, float | None]]) -> dict[str, float | None]:
+    """Average over the steps that were not skipped. A term that one of them lacks is zero in it."""
+    taken = [terms for terms in steps if None not in terms.values()]
+    names = dict.fromkeys(chain(*steps))
+    return {name: fmean(terms.get(name) or 0.0 for terms in taken) if taken else None for name in names}
 
 
 def _describe_scores(dev: dict[str, Scores]) -> str:
@@ -393,7 +462,11 @@ class TrainStep:
     def __init__(self, task: Task, processes: Processes) -> None:
         self.task, self.processes = task, processes
         self._weights = [weight for weight in task.parameters() if weight.requires_grad]
+        require(
+            bool(self._weights), "Every weight is frozen, so nothing can learn. Leave some to be trained."
+        )
         self.parameter_count = sum(weight.numel() for weight in self._weights)
+        self.terms = StepTerms([], 1)  # Of the latest step.
         self.precision = choose_precision(task.config.precision, processes.device, self.parameter_count)
         self.optimizers = make_optimizers(task, self.precision)
         self.scaler = torch.amp.GradScaler(
@@ -406,7 +479,7 @@ class TrainStep:
         if processes.count > 1:
             for batch_norm in self.batch_norms:
                 batch_norm.sum_over_processes = processes.sum
-            self._parallel = DistributedDataParallel(task)
+            self._parallel = DistributedDataParallel(task, find_unused_parameters=task.is_customised)
 
     def __call__(self, batches: MicroBatches, learning_rate: float) -> Tensor:
         """Learn from the batches together, and return their mean loss for a clip, on the device.
@@ -451,16 +524,17 @@ class TrainStep:
 
     def _accumulate_gradients(self, batches: MicroBatches) -> Tensor:
         device, parallel = self.processes.device, self._parallel
-        total = torch.zeros((), device=device)
+        total, self.terms = torch.zeros((), device=device), StepTerms([], batches.total_clips)
         for count, batch in enumerate(batches.mine, 1):
             # The processes exchange their gradients only once, after the last batch.
             with parallel.no_sync() if parallel and count < len(batches.mine) else nullcontext():
                 with self._training_on(batch):
                     losses = (parallel or self.task)(batch)
-                    loss = torch.stack(list(losses.values())).sum() / batches.total_clips
+                    loss = summed_loss(losses) / batches.total_clips
                 # The processes' gradients are averaged, and these are parts of a sum.
                 self.scaler.scale(loss * self.processes.count).backward()
             total += loss.detach()
+            self.terms.passes.append({name: term.detach() for name, term in losses.items()})
         return self.processes.sum(total)
 
     @contextmanager
