@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.grad import conv2d_input, conv2d_weight
 
 from newaconf.model.derived import is_intercepted
 from newaconf.model.fused_attention import fused_attention, is_eager
@@ -94,8 +95,8 @@ class _ConvWithMatmulGradient(torch.autograd.Function):
         """Each of the kernel's nine taps is a linear layer over channels, so it takes two products."""
         if torch.is_grad_enabled():  # A second gradient is to come, which writing in place would spoil.
             x, weight = context.saved_tensors
-            grad_x = nn.grad.conv2d_input(x.shape, weight, grad, stride=2, padding=1)
-            return grad_x, nn.grad.conv2d_weight(x, weight.shape, grad, 2, 1), grad.sum((0, 2, 3))
+            grad_x = conv2d_input(x.shape, weight, grad, stride=2, padding=1)
+            return grad_x, conv2d_weight(x, weight.shape, grad, 2, 1), grad.sum((0, 2, 3))
         x, weight, grad = (each.permute(0, 2, 3, 1) for each in (*context.saved_tensors, grad))
         grad_x, grad_weight = x.new_zeros(x.shape), weight.new_empty(weight.shape)
         grad_rows = grad.reshape(-1, grad.shape[-1])

@@ -49,6 +49,9 @@ class _Int8Weight(NamedTuple):
 @contextmanager
 def use_precision(precision: Precision) -> Iterator[None]:
     """Within this context and this thread, the layers of this module multiply in `precision`."""
+    if torch.compiler.is_compiling():  # It cannot follow a context variable, and is always in fp32.
+        yield
+        return
     token = _precision.set(precision)
     try:
         yield

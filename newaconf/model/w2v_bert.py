@@ -271,7 +271,7 @@ class W2vBertEncoder(nn.Module):
     def layer_outputs(self, audio: Tensor, lengths: Tensor) -> Iterator[Tensor]:
         """Yield each layer's output [batch, frames, width]. In int8, this needs one clip with no padding."""
         x = self.stem(_kaldi_filterbank(audio, lengths)).float()
-        is_alone = len(audio) == 1 and int(lengths) == audio.shape[1]
+        is_alone = len(audio) == 1 and not torch.compiler.is_compiling() and int(lengths) == audio.shape[1]
         padding = None if is_alone else padding_mask(_encoder_frame_count(lengths).clamp(min=1), x.shape[1])
         for layer in self.layers:
             learns = x.requires_grad or any(weight.requires_grad for weight in layer.parameters())
@@ -390,7 +390,7 @@ def _kaldi_filterbank(audio: Tensor, lengths: Tensor) -> Tensor:
         frames = frames - 0.97 * torch.cat((frames[..., :1], frames[..., :-1]), -1)
         window = torch.hann_window(_WINDOW, periodic=False, dtype=frames.dtype, device=audio.device) ** 0.85
         power = torch.view_as_real(torch.fft.rfft(frames * window, _FFT_SIZE)).square().sum(-1)
-        log_mels = (power.float() @ _kaldi_filters().to(audio.device)).clamp(min=torch.finfo().eps).log()
+        log_mels = (power.float() @ _FILTERS.to(audio.device)).clamp(min=torch.finfo().eps).log()
         counts = ((lengths - _WINDOW) // _HOP + 1).clamp(min=0)
         features = standardise(log_mels, counts, variance_guard=1e-7, deviation_guard=0)
     return features[:, : features.shape[1] // _STACKED * _STACKED].unflatten(1, (-1, _STACKED)).flatten(2)
@@ -401,6 +401,9 @@ def _kaldi_filters() -> Tensor:
     bins = np.log1p(np.linspace(0, _SAMPLE_RATE / 2, _FFT_SIZE // 2 + 1) / 700)
     corners, step = np.linspace(np.log1p(20 / 700), bins[-1], _MELS + 2, retstep=True)
     return torch.from_numpy((1 - abs(bins[:, None] - corners[1:-1]) / step).clip(min=0).astype(np.float32))
+
+
+_FILTERS = _kaldi_filters()
 
 
 # The released encoder is in transformers' format. These give its names for our settings and weights.

@@ -20,7 +20,6 @@ from newaconf.model import (
     CtcModel,
     Whisper,
     hooks_of,
-    is_intercepted,
     load_model,
     own_attributes,
     pad,
@@ -98,9 +97,22 @@ def _differences(name: str, module: nn.Module, twin: nn.Module | None) -> dict[s
                 "the copy that is trained. Use a hook or a subclass.".replace(" .", " "),
             )
             differences[key] = value
-    if hooks := hooks_of(module):
+    if hooks := _users_hooks(module):
         differences["its hooks"] = hooks
     return differences
+
+
+def _users_hooks(module: nn.Module) -> list[Any]:
+    """transformers leaves hooks of its own in a network that has been asked for its hidden states."""
+    return [
+        each
+        for each in hooks_of(module)
+        if not str(getattr(each, "__module__", "")).startswith("transformers.")
+    ]
+
+
+def _is_hooked(module: nn.Module) -> bool:
+    return bool(_users_hooks(module)) or "forward" in vars(module)
 
 
 def _class_name(kind: type) -> tuple[str, str]:
@@ -115,7 +127,7 @@ def _is_method_of(function: object, modules: Collection[nn.Module]) -> bool:
 def _shell_of(model: AcousticModel) -> AcousticModel:
     modules = list(model.modules())
     # A hook stays the very same object, so that the user sees what it records.
-    shared = {
+    shared: dict[int, Any] = {
         id(hook): hook for each in modules for hook in hooks_of(each) if not _is_method_of(hook, modules)
     }
     shared |= {id(each): torch.empty(0) for each in model.state_dict(keep_vars=True).values()}
@@ -161,7 +173,7 @@ def check_changed_model(task: Task, classes: Mapping[str, type], changes: ModelC
     changed = {
         module: name or "the model itself"
         for name, module in model.named_modules()
-        if is_intercepted(module)
+        if _is_hooked(module)
         or _class_name(type(module)) != _class_name(classes.get(name, object))
         or (changes and name in changes.modules)
     }
@@ -174,7 +186,7 @@ def check_changed_model(task: Task, classes: Mapping[str, type], changes: ModelC
         overrides = (
             getattr(type(model), each) is not getattr(classes[""], each) for each in _ENCODING_METHODS
         )
-        if is_intercepted(model) or any(overrides):
+        if _is_hooked(model) or any(overrides):
             skipped.append(model)
         names = [changed[each] for each in skipped if each in changed]
         require(

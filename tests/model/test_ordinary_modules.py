@@ -185,10 +185,18 @@ def test_torch_func_gives_the_same_gradient(models, family):
     assert_near(*(torch.cat([each.flatten() for each in grads]) for grads in (found, expected)))
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
-def test_a_compiled_model_gives_the_same_loss_and_gradient(model, family, backend):
+def test_a_compiled_model_transcribes_as_one_graph(models):
     torch.compiler.reset()
-    compiled = torch.compile(model, backend=backend, fullgraph=family != "w2v-bert")
+    model, graphs = copy.deepcopy(models["rotary"]), []
+    compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+    found, expected = (Recognizer(each, "cpu").transcribe(bursts(RATE), RATE) for each in (compiled, model))
+    assert (found.text, len(graphs)) == (expected.text, 1)
+
+
+@pytest.mark.slow
+def test_a_compiled_model_gives_the_same_loss_and_gradient(model):
+    torch.compiler.reset()
+    compiled = torch.compile(model, fullgraph=True)
     with torch.set_grad_enabled(model.training), use_precision("fp32"):
         found, expected = loss_of(model, compiled), loss_of(model)
     assert_near(found, expected)
