@@ -150,7 +150,9 @@ def main() -> None:
         print("| Text search | Precision | Recall | Recall at that precision: by edit distance", end=" ")
         print("| With one list | A word at a time | With one list, precision at twice the recall |")
         for decoder, search in decoders.items():
-            texts = [normalise(each.text) for each in asr.transcribe(clips, head="ctc", search=search)]
+            texts = [
+                normalise(each.text) for each in asr.transcribe(clips, head="ctc", lm=False, search=search)
+            ]
             near = queries.curve(queries.near_words(texts))
             for method in (queries.whole_words, queries.substrings):
                 _, precision, recall = queries.curve(method(texts))[:, -1]

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from newaconf import plot
     from newaconf.data.prepare import prepare
     from newaconf.experiments.align import align
+    from newaconf.experiments.bundle import bundle
     from newaconf.experiments.tune import tune
     from newaconf.inference import load, transcribe
     from newaconf.lm.build import build_lm
@@ -27,6 +28,7 @@ _MODULES = {
     "distill": "train.run",
     "build_lm": "lm.build",
     "tune": "experiments.tune",
+    "bundle": "experiments.bundle",
     "transcribe": "inference",
     "search": "spotting",
     "align": "experiments.align",

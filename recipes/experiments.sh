@@ -15,14 +15,18 @@ train_model() {
   if [[ -n $max_hours ]]; then out_of_time=$(newaconf recipe info unfinished "$dir"); fi
 }
 
-# evaluate MODEL [OPTION...]: transcribe dev and test into $dir, which finishes the experiment.
+# evaluate MODEL [LM]: transcribe dev and test into $dir, which finishes the experiment. Without LM, that is greedy.
+# A model that an experiment has trained gets the scores for its card, and the LM too if that helps on dev.
 evaluate() {
+  local decoding=(--no-lm) decoded=(--greedy "$dir")
+  if (($# > 1)); then decoding=(--lm "$2") decoded=(--fused "$dir" --lm "$2"); fi
   mark_unfinished
   rm -f "$dir/skipped.txt" "$dir/dev.jsonl" "$dir/test.jsonl"
-  newaconf transcribe "$@" "$data/dev.jsonl" -o "$dir/dev.jsonl"
-  newaconf transcribe "$@" "$data/test.jsonl" -o "$dir/test.jsonl"
+  newaconf transcribe "$1" "${decoding[@]}" "$data/dev.jsonl" -o "$dir/dev.jsonl"
+  newaconf transcribe "$1" "${decoding[@]}" "$data/test.jsonl" -o "$dir/test.jsonl"
   newaconf analyze "$dir/test.jsonl" -o "$dir/report.html" --train "$data/train.jsonl" --audio-dir "$data" \
     --overwrite > /dev/null
+  if [[ $1 != "$exp/pretrained" ]]; then newaconf recipe bundle "$exp" "$1" "${decoded[@]}" $replace; fi
   finish
 }
 
@@ -69,7 +73,7 @@ if experiment fused "Fine-tuned, with 5-gram" paper 19.75 reads experiments/fine
   newaconf lm "$data/train.jsonl" ${lm_text:+"$lm_text"} -o "$dir/words.arpa" --order 5 --prune 0,0,1 \
     --model "$model" --dev "$data/dev.jsonl" --exclude "$data/test.jsonl" $replace
   newaconf tune "$model" --lm "$dir/words.arpa" --dev "$data/dev.jsonl"
-  evaluate "$model" --lm "$dir/words.arpa"
+  evaluate "$model" "$dir/words.arpa"
 fi
 
 if experiment frozen "Encoder frozen" paper 18.77; then

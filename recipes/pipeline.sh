@@ -90,7 +90,7 @@ if stage 4 "estimate a word 5-gram, and tune its fusion with each head on dev" \
   finish
 fi
 
-if stage 5 "transcribe dev and test with each head: before training, after it, and with the 5-gram" \
+if stage 5 "transcribe dev and test before training, after it, and with the 5-gram, and bundle the model" \
   reads data/dev.jsonl data/test.jsonl pretrained model lm writes decode; then
   mark_unfinished
   rm -f "$exp"/decode/*/*/{dev,test}.jsonl
@@ -99,16 +99,19 @@ if stage 5 "transcribe dev and test with each head: before training, after it, a
   pretrained_heads=${pretrained_heads-$(newaconf recipe info heads "$exp/pretrained")}
   for split in dev test; do
     for each_head in $pretrained_heads; do
-      newaconf transcribe "$exp/pretrained" "$data/$split.jsonl" --head "$each_head" \
+      newaconf transcribe "$exp/pretrained" "$data/$split.jsonl" --head "$each_head" --no-lm \
         -o "$exp/decode/pretrained/$each_head/$split.jsonl"
     done
     for each_head in $model_heads; do
-      newaconf transcribe "$exp/model" "$data/$split.jsonl" --head "$each_head" \
+      newaconf transcribe "$exp/model" "$data/$split.jsonl" --head "$each_head" --no-lm \
         -o "$exp/decode/model/$each_head/$split.jsonl"
       newaconf transcribe "$exp/model" "$data/$split.jsonl" --head "$each_head" --lm "$exp/lm/words.arpa" \
         -o "$exp/decode/fused/$each_head/$split.jsonl"
     done
   done
+  # The model folder gets these scores for its card, and the 5-gram too if that helps on dev.
+  newaconf recipe bundle "$exp" "$exp/model" --greedy "$exp/decode/model" --fused "$exp/decode/fused" \
+    --lm "$exp/lm/words.arpa" $replace
   finish
 fi
 

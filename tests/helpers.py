@@ -12,6 +12,7 @@ import pytest
 import soundfile
 import torch
 
+from newaconf.card import CARD_FILES
 from newaconf.model import ConformerConfig, ConformerModel, EncoderConfig, FrontendConfig
 from newaconf.text import Tokenizer
 
@@ -83,6 +84,11 @@ def python_blocks(page):
 
 def snapshot(folder):
     return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def network_files(folder):
+    """A model folder's files, less its card and its language model."""
+    return {path: content for path, content in snapshot(folder).items() if path.name not in CARD_FILES}
 
 
 @contextmanager

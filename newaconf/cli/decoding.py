@@ -1,5 +1,7 @@
 """Commands that transcribe, and that make and tune the language model for it."""
 
+import logging
+import shlex
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -13,13 +15,17 @@ from newaconf.cli.options import (
     Device,
     Head,
     Language,
+    Lm,
     Model,
+    NoLm,
     Overwrite,
     Precision,
+    chosen_lm,
 )
 from newaconf.utils.errors import UserError
 
-Lm = Annotated[Path | None, Option(help="An ARPA file or KenLM binary to fuse into a beam search.")]
+logger = logging.getLogger(__name__)
+
 Beam = Annotated[
     int | None,
     Option(min=1, help="Search with this many hypotheses. With --lm: as tuned, or 128, or 16 for RNN-T."),
@@ -80,6 +86,7 @@ def transcribe(
     ] = None,
     head: Head = None,
     lm: Lm = None,
+    no_lm: NoLm = False,
     words: Annotated[
         Path | None,
         Option(help="Favour these words and names: one on each line, or a LIFT or Toolbox lexicon."),
@@ -117,7 +124,7 @@ def transcribe(
         speakers=speakers,
         tiers=tier or (),
         head=head,
-        lm=lm,
+        lm=chosen_lm(lm, no_lm),
         words=words,
         beam=beam,
         lm_weight=lm_weight,
@@ -198,5 +205,8 @@ def tune(
     greedy, best = tuning.greedy, tuning.scores
     print(f"Chose {tuning.best}, of {len(tuning.trials)} tried.")
     print(f"Dev CER {greedy.cer:.2f} to {best.cer:.2f}, WER {greedy.wer:.2f} to {best.wer:.2f}.")
+    if tuning.lowers_both_rates(tuning.best) and Path(model).is_dir():
+        command = shlex.join(["newaconf", "bundle", model, "--lm", str(lm)])
+        logger.info("To have the model use this language model by default, run: %s", command)
     if best.failed:
         raise SystemExit(SOME_CLIPS_FAILED)

@@ -8,7 +8,16 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 import newaconf
-from newaconf.cli.options import SOME_CLIPS_FAILED, Device, Inputs, Language, Model, Overwrite
+from newaconf.cli.options import (
+    SOME_CLIPS_FAILED,
+    Device,
+    Inputs,
+    Language,
+    Model,
+    NoLm,
+    Overwrite,
+    chosen_lm,
+)
 
 # The options of a training run.
 TrainManifests = Annotated[list[Path], Option(help="A manifest to learn from; may be repeated.")]
@@ -109,7 +118,8 @@ def distill(
     train: TrainManifests,
     dev: DevManifest,
     out: RunFolder,
-    lm: Annotated[Path | None, Option(help="A language model with which the teacher transcribes.")] = None,
+    lm: Annotated[Path | None, Option(help="The teacher's language model. The default is its own.")] = None,
+    no_lm: NoLm = False,
     exclude: Annotated[
         list[Path] | None,
         Option(metavar="MANIFEST", help="Speech to keep out, besides --dev and a test.jsonl beside it."),
@@ -135,7 +145,7 @@ def distill(
         dev,
         out,
         config,
-        lm=lm,
+        lm=chosen_lm(lm, no_lm),
         exclude=exclude or (),
         init=init,
         language=language,

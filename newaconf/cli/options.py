@@ -16,7 +16,11 @@ Device = Annotated[str | None, typer.Option(help="cpu, cuda, cuda:1, ... The def
 Head = Annotated[Literal["ctc", "rnnt"] | None, typer.Option(help="The default is the model's own choice.")]
 Inputs = Annotated[list[Path], typer.Argument(metavar="AUDIO|FOLDER|MANIFEST...")]
 Language = Annotated[str | None, typer.Option(help="The language of a multilingual model, such as ne.")]
+Lm = Annotated[
+    Path | None, typer.Option(help="An ARPA file or KenLM binary. The default is the model's own, if any.")
+]
 Model = Annotated[str, typer.Argument(help="A model folder, a checkpoint that convert reads, or a Hub id.")]
+NoLm = Annotated[bool, typer.Option("--no-lm", help="Do without the model's own language model.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what the output already holds.")]
 Precision = Annotated[
     Literal["auto", "fp32", "int8", "bf16", "reference"],
@@ -24,3 +28,10 @@ Precision = Annotated[
         help="auto is the quickest that is as accurate, and reference is what the recipes score in."
     ),
 ]
+
+
+def chosen_lm(lm: Path | None, no_lm: bool) -> Path | Literal[False] | None:
+    """The `lm=` that stands for --lm and --no-lm."""
+    if lm and no_lm:
+        raise typer.BadParameter("Give --lm or --no-lm, but not both.")
+    return False if no_lm else lm

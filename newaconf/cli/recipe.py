@@ -1,10 +1,11 @@
-"""The command that writes RESULTS.md, and the two hidden ones with which the recipes keep their books."""
+"""The command that writes RESULTS.md, and the hidden ones with which the recipes keep their books."""
 
 from pathlib import Path
 from typing import Annotated, Literal
 
 from typer import Argument, Option, Typer
 
+from newaconf.cli.options import Overwrite
 from newaconf.utils.files import read_json
 
 app = Typer(help="Used by the recipes.", rich_markup_mode=None)
@@ -49,6 +50,21 @@ def stage(
             this.mark_unfinished()
         case "finish":
             this.finish()
+
+
+@app.command()
+def bundle(
+    exp_dir: Path,
+    model: Path,
+    greedy: Path | None = None,
+    fused: Path | None = None,
+    lm: Path | None = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Give a model the scores of the transcripts in two folders, and the language model if it helps."""
+    from newaconf.experiments.bundle import bundle_decoded
+
+    bundle_decoded(exp_dir, model, greedy, fused, lm, overwrite=overwrite)
 
 
 @app.command()

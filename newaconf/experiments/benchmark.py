@@ -102,7 +102,10 @@ def run_benchmark(
 
 @settings.section
 class System:
-    """`model` is anything that `newaconf.load` opens. Decoding is greedy without `lm` or `beam`."""
+    """`model` is anything that `newaconf.load` opens. Decoding is greedy without `lm` or `beam`.
+
+    A model's own language model is used only if `lm` names it, so that a system says all that it uses.
+    """
 
     name: str
     model: str
@@ -294,8 +297,11 @@ def _run_once(
         raise UserError(f"the model was trained on {share}, the first being {trained_on[0].sample_id}.")
 
     options = system.search_options
-    search = recognizer.beam_search(head=system.head, **options) if options else None
-    transcripts = recognizer.transcribe(clips, head=system.head, search=search, batch_size=batch_size)
+    lm = options.pop("lm", False)
+    search = recognizer.beam_search(lm, head=system.head, **options) if lm or options else None
+    transcripts = recognizer.transcribe(
+        clips, head=system.head, lm=False, search=search, batch_size=batch_size
+    )
 
     predictions, failures = [], []
     for row, transcript in zip(view, transcripts, strict=True):

@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from newaconf.audio import AUDIO_SUFFIXES
+from newaconf.card import CARD_FILE, CARD_FILES
 from newaconf.data import check_prepare_finished, fingerprint, is_manifest, read_manifest
 from newaconf.experiments.old_records import upgrade_records
 from newaconf.utils.errors import UserError
@@ -61,6 +62,11 @@ class Stage:
         """Whether the recipe made the output that is wanted, and it has not gone stale since."""
         has_output = self.output is None or _exists(self.exp_dir / self.output)
         return has_output and self._record_path.is_file() and self._why_stale() is None
+
+    def recorded(self, option: str) -> str:
+        """What the stage's record has for an option, or nothing."""
+        record = self._read_record()
+        return record.options.get(option, "") if record else ""
 
     def mark_unfinished(self) -> None:
         """Make the stage stale until it finishes, because its output is about to be rewritten."""
@@ -157,10 +163,14 @@ def _why_unusable(output: Path) -> str | None:
 
 
 def _hash_folder(folder: Path, exp_dir: Path) -> str:
-    """Hash the files of a folder, leaving out hidden ones, and the experiment if that lies inside it."""
+    """Hash the files of a folder, leaving out hidden ones, and the experiment if that lies inside it.
+
+    A model's card and language model are left out too, since no stage reads them and a late one adds them.
+    """
+    card = [folder / name for name in CARD_FILES] if (folder / CARD_FILE).is_file() else []
     holds_experiment = exp_dir.is_relative_to(folder)
     digest = hashlib.sha256()
-    for file in sorted(folder.rglob("*")):
+    for file in sorted(set(folder.rglob("*")).difference(card)):
         name = file.relative_to(folder)
         is_hidden = any(part.startswith(".") for part in name.parts)
         if file.is_file() and not is_hidden and not (holds_experiment and file.is_relative_to(exp_dir)):

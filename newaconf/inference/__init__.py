@@ -6,6 +6,13 @@ from newaconf.inference.inputs import OneClip, only_input
 from newaconf.inference.ledger import LEDGER_FILE
 from newaconf.inference.outputs import Transcription, transcribe
 from newaconf.inference.recognizer import Recognizer, as_recognizer, load
-from newaconf.inference.search import load_tuned_settings, save_tuned_settings, tuning_path
+from newaconf.inference.search import (
+    Lm,
+    lm_path,
+    load_tuned_settings,
+    save_tuned_settings,
+    to_bundle,
+    tuning_path,
+)
 from newaconf.inference.sources import as_source
 from newaconf.inference.stitching import fit_within, stitch

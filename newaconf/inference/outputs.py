@@ -23,7 +23,7 @@ from newaconf.inference.ledger import IfExists, Ledger
 from newaconf.inference.parts import split_into_parts, transcribe_parts
 from newaconf.inference.pending import find_pending
 from newaconf.inference.recognizer import Recognizer
-from newaconf.inference.search import Words
+from newaconf.inference.search import Lm, Words
 from newaconf.inference.transcriber import Options, Transcriber
 from newaconf.model import Head, PrecisionSetting, check_precision, choose_device
 from newaconf.text import Script, check_script
@@ -60,7 +60,7 @@ def transcribe(
     speakers: int | StrPath | None = None,
     tiers: str | Sequence[str] = (),
     head: Head | None = None,
-    lm: StrPath | None = None,
+    lm: Lm = None,
     words: Words | None = None,
     beam: int | None = None,
     lm_weight: float | None = None,
@@ -81,6 +81,7 @@ def transcribe(
     The options are those of the command, and `tiers` is its --tier. With no `output`, the result holds the
     text. Work that is already done is not done again, and a draft that someone has edited is never lost.
     `inputs` may instead be one audio file's bytes, a binary file object, or "-" for standard input.
+    `lm=False` is --no-lm.
 
     `nproc` processes share the work, each with its own GPU. With None they are those that torchrun has
     started, if any. Each of them must then make this call, and all but the first get an empty result.

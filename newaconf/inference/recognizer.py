@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import chain, compress
 from numbers import Integral
 from operator import length_hint
+from pathlib import Path
 from typing import Any, TypeVar, overload
 
 import torch
@@ -21,7 +22,7 @@ from newaconf.formats import Turn
 from newaconf.inference.batches import NOT_FINITE, inference_mode, map_encoded, map_pool, pools
 from newaconf.inference.inputs import OneClip, each_input, is_many, list_clips, only_input
 from newaconf.inference.saving import Source
-from newaconf.inference.search import Words, open_search, with_words
+from newaconf.inference.search import Lm, OpenSearches, Words, open_search, with_words
 from newaconf.inference.sources import (
     Audio,
     AudioSegment,
@@ -102,6 +103,7 @@ class Recognizer:
         self.sample_rate = model.sample_rate
         choose_precision(model, precision)  # A wrong one is refused now.
         self.precision_setting = precision
+        self._searches = OpenSearches()
 
     @property
     def precision(self) -> Precision:
@@ -126,6 +128,7 @@ class Recognizer:
         sample_rate: int | None = None,
         *,
         head: Head | None = None,
+        lm: Lm = None,
         search: BeamSearch | None = None,
         speakers: int | StrPath | None = None,
         n_best: int = 0,
@@ -141,13 +144,16 @@ class Recognizer:
         `error`, and the rest go on. `beam_search` explains `words`, and `transcribe_each` the other options.
         """
         if words is not None:
-            search = with_words(search, words) if search else self.beam_search(head=head, words=words)
+            search = self._search(lm, search, head)
+            search = with_words(search, words) if search else self.beam_search(False, head=head, words=words)
+            lm = None
         is_list = is_many(audio)
         clips: Any = audio if is_list else [audio]
         transcripts = self.transcribe_each(
             clips,
             sample_rate,
             head=head,
+            lm=lm,
             search=search,
             speakers=speakers,
             n_best=n_best,
@@ -163,6 +169,7 @@ class Recognizer:
         sample_rate: int | None = None,
         *,
         head: Head | None = None,
+        lm: Lm = None,
         search: BeamSearch | None = None,
         speakers: int | StrPath | TurnSegmenter | None = None,
         n_best: int = 0,
@@ -172,13 +179,14 @@ class Recognizer:
         """Yield the transcript of each clip, in order, without waiting for the last.
 
         `clips` is a manifest or any iterable, which is read about half an hour of audio ahead.
-        `head` is "ctc" or "rnnt", and defaults to the model's choice. Decoding is greedy unless `search`
-        is given, as `beam_search` makes it; each transcript can then keep its `n_best` hypotheses.
+        `head` is "ctc" or "rnnt", and defaults to the model's choice. The model's own language model is used
+        if it has one, and otherwise decoding is greedy. `lm` is the path of another, or False for none.
+        `search` is one that `beam_search` made. With any search, a transcript can keep `n_best` hypotheses.
         `speakers` gives each segment a speaker. It is their number, "auto", "channels", or an RTTM file.
         With `strict`, a clip that cannot be used raises `AudioError`.
         """
         clips = list_clips(clips, "transcribe_each")
-        model, decoder = self.model, self._decoder(head, search, n_best)
+        model, decoder = self.model, self._decoder(head, self._search(lm, search, head), n_best)
         count, inputs = length_hint(clips) or None, each_input(clips)
         if speakers is not None and not isinstance(speakers, TurnSegmenter):
             listed = list(inputs) if Speakers.are_listed(speakers) else []
@@ -225,7 +233,7 @@ class Recognizer:
 
     def beam_search(
         self,
-        lm: StrPath | None = None,
+        lm: Lm = None,
         *,
         words: Words | None = None,
         head: Head | None = None,
@@ -235,8 +243,9 @@ class Recognizer:
         unseen_cost: float | None = None,
         blank_penalty: float | None = None,
     ) -> BeamSearch:
-        """A search for `transcribe`, fused with an ARPA file or a KenLM binary if `lm` is given.
+        """A search for `transcribe`, fused with the model's own language model if it has one.
 
+        `lm` is an ARPA file or a KenLM binary to take its place, or False for none.
         It favours `words`, which is a list of words and names, or the path of a word list or a lexicon.
         A setting that is left out is what `newaconf tune` chose, or else the default.
         """
@@ -303,8 +312,17 @@ class Recognizer:
                 logger.warning("%s", result)
         return results
 
-    def _decoder(self, head: Head | None, search: BeamSearch | None, n_best: int) -> Decoder[Any]:
+    def save(self, folder: StrPath, *, overwrite: bool = False) -> Path:
+        """Write a model folder that stands alone, with the card and any language model, and return it."""
+        self.model.save(folder, overwrite=overwrite)
+        return Path(folder)
+
+    def _search(self, lm: Lm, search: BeamSearch | None, head: Head | None) -> BeamSearch | None:
+        require(not (search and lm), "A search has its own language model. Give `lm` to `beam_search`.")
         self._check_head(head)
+        return search or self._searches.get(self.model, lm, head)
+
+    def _decoder(self, head: Head | None, search: BeamSearch | None, n_best: int) -> Decoder[Any]:
         if search is None:
             require(not n_best, "An n-best list needs a beam search. Give --beam or --lm.")
             return GreedyDecoder(self.model, head or self.model.default_head)

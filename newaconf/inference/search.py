@@ -1,12 +1,14 @@
-"""Opening a beam search: its language model, the settings that `tune` stored beside that, and its words."""
+"""Opening a beam search: its language model, the settings that `tune` chose for that, and its words."""
 
 import logging
+import threading
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from newaconf.card import CARD_FILE, LM_FILES, BundledLm
 from newaconf.decode import (
     UNTUNED,
     WITHOUT_LM,
@@ -18,29 +20,44 @@ from newaconf.decode import (
 )
 from newaconf.formats import read_word_list
 from newaconf.lm.estimate import estimate
-from newaconf.lm.query import TableModel, load_language_model
-from newaconf.model import CtcModel, Head
+from newaconf.lm.query import TableModel, is_kenlm_binary, load_language_model
+from newaconf.model import AcousticModel, CtcModel, Head
 from newaconf.text import TAG, WORD_START, TextCleaner, has_punctuation
 from newaconf.utils import settings
 from newaconf.utils.errors import UserError, first_few, require
-from newaconf.utils.files import StrPath, file_sha256, read_json, to_json, write_atomically
+from newaconf.utils.files import StrPath, file_sha256, file_stamp, read_json, to_json, write_atomically
 
 logger = logging.getLogger(__name__)
 
+Lm = StrPath | bool | None  # A file; False for none; or None or True for the model's own, if it has one.
 Words = StrPath | Iterable[str]  # A file that `read_word_list` reads, or the words and phrases themselves.
 
 # The search has a state for each beginning of each entry.
 _MAX_ENTRY_CHARACTERS, _MAX_LIST_CHARACTERS = 100, 2_000_000
 _SEARCHES: dict[Head, type[BeamSearch]] = {"ctc": CtcBeamSearch, "rnnt": RnntBeamSearch}
 _TUNED_KEYS = ("beam", "lm_weight", "word_bonus", "unseen_cost", "blank_penalty")
+_MAX_OPEN_SEARCHES = 4
+_opening = threading.Lock()
 
 
-def open_search(model: CtcModel, lm: StrPath | None, head: Head | None, **options: Any) -> BeamSearch:
-    """A search for `model`, fused with the ARPA file or KenLM binary `lm` if there is one.
+def lm_path(model: AcousticModel, lm: Lm) -> Path | None:
+    """The file that `lm` stands for with this model, if any."""
+    if own := _own_lm(model, lm):
+        return own.checked_path()
+    return None if lm is None or isinstance(lm, bool) else Path(lm)
+
+
+def _own_lm(model: AcousticModel, lm: Lm) -> BundledLm | None:
+    return model.card.lm if lm is None or lm is True else None
+
+
+def open_search(model: CtcModel, lm: Lm, head: Head | None, **options: Any) -> BeamSearch:
+    """A search for `model`, fused with the language model that `lm` stands for, if there is one.
 
     `options` are fields of `SearchSettings`. One that is None takes the tuned value, or else the default.
     """
     given = {name: value for name, value in options.items() if value is not None}
+    own, lm = _own_lm(model, lm), lm_path(model, lm)
     if lm is None:
         require(
             given.keys() <= {"beam", "blank_penalty"},
@@ -49,8 +66,13 @@ def open_search(model: CtcModel, lm: StrPath | None, head: Head | None, **option
         head, empty_lm = head or model.default_head, TableModel(estimate([[]], order=1))
         return _SEARCHES[head](model, empty_lm, replace(WITHOUT_LM[head], **given))
 
+    if own:
+        _require_arpa(lm)
+        head, tuned = head or own.head, _bundled_settings(own, model)
+        require(head in model.heads, f"{lm.with_name(CARD_FILE)} names a head that the model lacks.")
+    else:
+        tuned = load_tuned_settings(lm, model)
     language_model = load_language_model(lm, set(model.tokenizer.pieces))
-    tuned = load_tuned_settings(lm, model)
     if head is None and "ctc" in model.heads and not isinstance(language_model, TableModel):
         head = "ctc"  # No other can use a KenLM binary.
     elif head is None:  # The model's own choice, unless only the other head is tuned.
@@ -67,6 +89,42 @@ def open_search(model: CtcModel, lm: StrPath | None, head: Head | None, **option
             "Build one with `newaconf lm --model`."
         )
     return search
+
+
+class OpenSearches:
+    """Keeps the latest searches with a language model, so that a loop over clips opens its file only once."""
+
+    def __init__(self) -> None:
+        self._searches: dict[object, BeamSearch] = {}
+
+    def get(self, model: AcousticModel, lm: Lm, head: Head | None) -> BeamSearch | None:
+        """The search that `open_search` would give now, or None if `lm` stands for no language model."""
+        own = _own_lm(model, lm)
+        if own:  # Once it is open, its folder is no longer needed.
+            source: object = repr(own)
+        elif path := lm_path(model, lm):
+            source = file_stamp(path), tuning_path(path).is_file() and file_stamp(tuning_path(path))
+        else:
+            return None
+        key = model, source, head
+        with _opening:
+            search = self._searches.pop(key, None) or open_search(model.as_a(CtcModel, "--lm"), lm, head)
+            self._searches = dict([*self._searches.items(), (key, search)][-_MAX_OPEN_SEARCHES:])
+        return search
+
+
+def to_bundle(model: CtcModel, lm: StrPath, head: Head) -> BundledLm:
+    """The language model `lm` as a model folder holds it, with the settings that are tuned for `model`."""
+    path = Path(lm).absolute()
+    _require_arpa(path)
+    tuned = {str(name): _tuned_values(chosen) for name, chosen in load_tuned_settings(path, model).items()}
+    plain, gzipped = LM_FILES
+    return BundledLm(gzipped if path.suffix == ".gz" else plain, file_sha256(path), head, tuned, path)
+
+
+def _require_arpa(path: Path) -> None:
+    """A binary needs the kenlm package, which trusts its file, and a model may come from a stranger."""
+    require(not is_kenlm_binary(path), f"{path} is a KenLM binary. A model folder can hold only ARPA files.")
 
 
 @dataclass(frozen=True)
@@ -133,7 +191,7 @@ def tuning_path(lm: StrPath) -> Path:
 
 def save_tuned_settings(lm: StrPath, model: CtcModel, head: Head, chosen: SearchSettings) -> None:
     """Store `chosen`, and keep what is stored for other models and heads."""
-    entry = {_tuning_key(lm, model): {head: {name: getattr(chosen, name) for name in _TUNED_KEYS}}}
+    entry = {_tuning_key(lm, model): {head: _tuned_values(chosen)}}
     write_atomically(tuning_path(lm), to_json(settings.merge(_read_tuning(lm), entry)))
 
 
@@ -143,7 +201,20 @@ def load_tuned_settings(lm: StrPath, model: CtcModel) -> dict[Head, SearchSettin
     by_head = stored.get(_tuning_key(lm, model), {}) if stored else {}  # The key is slow to compute.
     require(isinstance(by_head, dict), f"{path} is damaged. Run `newaconf tune` again.")
     heads = [head for head in model.heads if head in by_head]
-    return {head: settings.build(SearchSettings, by_head[head], path) for head in heads}
+    tuned = {head: settings.build(SearchSettings, by_head[head], path) for head in heads}
+    own = model.card.lm
+    if own and own.sha256 == file_sha256(Path(lm)) and model.card.weights == model.fingerprint():
+        return _bundled_settings(own, model) | tuned
+    return tuned
+
+
+def _bundled_settings(own: BundledLm, model: CtcModel) -> dict[Head, SearchSettings]:
+    heads = [head for head in model.heads if head in own.settings]
+    return {head: settings.build(SearchSettings, own.settings[head], CARD_FILE) for head in heads}
+
+
+def _tuned_values(chosen: SearchSettings) -> dict[str, int | float]:
+    return {name: getattr(chosen, name) for name in _TUNED_KEYS}
 
 
 def _read_tuning(lm: StrPath) -> dict[str, Any]:

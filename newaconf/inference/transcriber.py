@@ -13,7 +13,7 @@ from newaconf.decode import BeamSearch, Transcript
 from newaconf.diarisation import Speakers
 from newaconf.inference.documents import Request
 from newaconf.inference.recognizer import Recognizer, as_recognizer
-from newaconf.inference.search import Words, list_words
+from newaconf.inference.search import Lm, Words, list_words, lm_path
 from newaconf.inference.turns import TurnSegmenter
 from newaconf.model import CtcModel, Head, Precision, PrecisionSetting
 from newaconf.text import Script
@@ -40,7 +40,7 @@ class Options:
     device: str | None
     precision: PrecisionSetting
     head: Head | None
-    lm: StrPath | None
+    lm: Lm
     words: Words | None
     search_settings: Mapping[str, Any]
     script: Script | None
@@ -60,6 +60,7 @@ class Transcriber:
         transcripts = self.recognizer.transcribe_each(
             clips,
             head=self.options.head,
+            lm=False,
             search=self._search,
             speakers=self._segmenter,
             n_best=self._request.n_best,
@@ -75,12 +76,17 @@ class Transcriber:
         )
 
     @cached_property
+    def _lm_path(self) -> Path | None:
+        return lm_path(self.recognizer.model, self.options.lm)
+
+    @cached_property
     def _search(self) -> BeamSearch | None:
         lm, head, settings = self.options.lm, self.options.head, self.options.search_settings
-        if all(option is None for option in (lm, self._words, *settings.values())):
+        if all(option is None for option in (self._lm_path, self._words, *settings.values())):
             return None
         search = self.recognizer.beam_search(lm, words=self._words, head=head, **settings)
-        logger.info("Searching with the %s head: %s.", search.head, search.settings)
+        fused = f" and {self._lm_path.name}" if self._lm_path else ""
+        logger.info("Searching with the %s head%s: %s.", search.head, fused, search.settings)
         return search
 
     # Ledgers store these two digests, so a new option may enter one only when it is given.
@@ -111,11 +117,11 @@ class Transcriber:
 
     @cached_property
     def _model_and_search(self) -> list[object]:
-        model, search, request, lm = self.recognizer.model, self._search, self._request, self.options.lm
+        model, search, request, lm = self.recognizer.model, self._search, self._request, self._lm_path
         pieces = model.tokenizer.pieces if isinstance(model, CtcModel) else None
         searched_with = search and (search.head, repr(search.settings), *search.entries)
         options = request.format, request.timestamps, request.n_best, searched_with
-        lm_hash = file_sha256(Path(lm)) if lm else None
+        lm_hash = file_sha256(lm) if lm else None
         return [model.fingerprint(), pieces, self.options.head or model.default_head, lm_hash, options]
 
     # Several processes

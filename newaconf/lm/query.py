@@ -58,12 +58,15 @@ def load_language_model(path: StrPath, pieces: Container[str] = ()) -> LanguageM
     Given a tokenizer's `pieces`, an ARPA file's words are respelt where the tokenizer lacks a letter.
     """
     path = Path(path)
-    with path.open("rb") as stream:
-        is_binary = stream.read(len(_KENLM_MAGIC)) == _KENLM_MAGIC
     try:
-        return KenlmModel(path) if is_binary else _load_arpa(path, pieces)
+        return KenlmModel(path) if is_kenlm_binary(path) else _load_arpa(path, pieces)
     except UnusableModel as error:
         raise UserError(f"Cannot use {path}: {error}") from None
+
+
+def is_kenlm_binary(path: Path) -> bool:
+    with path.open("rb") as stream:
+        return stream.read(len(_KENLM_MAGIC)) == _KENLM_MAGIC
 
 
 def _load_arpa(path: Path, pieces: Container[str]) -> "TableModel":

@@ -14,6 +14,7 @@ from typing import Any, ClassVar, NamedTuple, Self, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
+from newaconf.card import Card, Readme, card_files, own_files, render
 from newaconf.model.heads import DandaHead, Head, Transducer, TransducerConfig, move_rows
 from newaconf.model.low_precision import Precision
 from newaconf.model.migration import FORMAT_VERSION, migrate_config
@@ -67,6 +68,7 @@ class AcousticModel(nn.Module, ABC):
     # The clips that newaconf has trained the model on, so that they can be kept out of its scores.
     # Each recording's key maps to the offset, duration and channel of each of its clips.
     trained_on: Mapping[str, Sequence[Any]] = {}
+    card: Card = Card()  # Its language model, its scores and its origin.
 
     # Encoding
 
@@ -177,18 +179,27 @@ class AcousticModel(nn.Module, ABC):
         check_weights(weights, build_on_meta(self.untrained_copy, source).state_dict(), source)
 
     def save(self, folder: StrPath, *, overwrite: bool = False) -> None:
-        """Write the model's folder. A model that would not load again is refused."""
+        """Write the model's folder, with its card. A model that would not load again is refused."""
         folder = Path(folder)
         self.check_savable(f"Not writing {folder}, which would not load: the model")
 
         files = self.files()
         if self.trained_on:
             files = {TRAINED_ON_FILE: json.dumps(self.trained_on).encode(), **files}
-        replaces_a_model = overwrite and (folder / CONFIG_FILE).is_file()
-        write_outputs({folder / name: content for name, content in files.items()}, overwrite=overwrite)
-        if replaces_a_model:
-            for name in {TRAINED_ON_FILE, *TRANSFORMERS_FILES} - set(files):
-                (folder / name).unlink(missing_ok=True)
+        card, holds_a_model = self.card.for_weights(self.fingerprint), (folder / CONFIG_FILE).is_file()
+        # Saving a model where it already is changes nothing, whatever its card has gained there.
+        if overwrite or card.lm or not holds_a_model:
+            files = {**card_files(card, self.readme(card), folder), **files}
+        earlier = [TRAINED_ON_FILE, *TRANSFORMERS_FILES, *own_files(folder)] if overwrite else []
+        _write_files(folder, files, earlier if holds_a_model else [], overwrite)
+
+    def save_card(self, folder: StrPath) -> None:
+        """Replace only the card and the language model, in a folder that holds this model."""
+        folder, card = Path(folder), self.card.for_weights(self.fingerprint)
+        _write_files(folder, card_files(card, self.readme(card), folder), own_files(folder), overwrite=True)
+
+    def readme(self, card: Card, repo: str | None = None) -> Readme:
+        return render(card, self.NAME, self.parameter_count(), repo)
 
     def fingerprint(self) -> str:
         """A hash that identifies the model, in whatever format it was stored."""
@@ -213,6 +224,13 @@ class AcousticModel(nn.Module, ABC):
         for module in self.modules():
             if isinstance(module, nn.Dropout):
                 module.p = probability
+
+
+def _write_files(folder: Path, files: Mapping[str, Content], earlier: Sequence[str], overwrite: bool) -> None:
+    """Write `files`, and then remove those of the `earlier` ones that they have not replaced."""
+    write_outputs({folder / name: content for name, content in files.items()}, overwrite=overwrite)
+    for name in set(earlier) - set(files):
+        (folder / name).unlink(missing_ok=True)
 
 
 class CtcModel(AcousticModel):

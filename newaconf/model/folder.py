@@ -1,8 +1,10 @@
 """Loading and saving a model folder, and the table of the families that one may hold."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
+from newaconf.card import Card, read_card
 from newaconf.model.base import CONFIG_FILE, TRAINED_ON_FILE, AcousticModel
 from newaconf.model.conformer_model import ConformerModel
 from newaconf.model.hub_ctc import HubCtc
@@ -11,6 +13,8 @@ from newaconf.model.w2v_bert import W2vBert
 from newaconf.model.whisper import Whisper
 from newaconf.utils.errors import UserError
 from newaconf.utils.files import StrPath, read_json
+
+logger = logging.getLogger(__name__)
 
 # To add a family, subclass `CtcModel` and list it here. The first that recognises a folder loads it.
 FAMILIES: list[type[AcousticModel]] = [
@@ -32,6 +36,7 @@ def load_model(folder: StrPath, language: str | None = None) -> AcousticModel:
     model = family.load(folder, language)
     if (folder / TRAINED_ON_FILE).is_file():
         model.trained_on = _read_trained_on(folder / TRAINED_ON_FILE)
+    model.card = _read_card(folder, model)
     return model
 
 
@@ -66,6 +71,15 @@ def holds_in_earlier_format(folder: StrPath, model: AcousticModel) -> bool:
     stored = ConformerModel.load(folder)
     same_tokenizer = stored.tokenizer.serialised == model.tokenizer.serialised
     return same_tokenizer and stored.fingerprint() == model.fingerprint()
+
+
+def _read_card(folder: Path, model: AcousticModel) -> Card:
+    card = read_card(folder)
+    if card.lm and not (folder / card.lm.file).is_file():
+        logger.warning("%s has lost its language model, %s, so it decodes greedily.", folder, card.lm.file)
+        return card.with_lm(None)
+    # Hashing the weights takes a while, so scores alone are checked only when they are written again.
+    return card.for_weights(model.fingerprint) if card.lm else card
 
 
 def _read_trained_on(path: Path) -> dict[str, Any]:

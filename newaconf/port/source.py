@@ -2,11 +2,14 @@
 
 import fnmatch
 import logging
+import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 
+from newaconf.card import CARD_FILE, HUB_ID, LM_FILES, README_FILE, license_in
 from newaconf.model import (
     CONFIG_FILE,
     TOKENIZER_FILE,
@@ -35,6 +38,7 @@ class Release:
 
     revision: str
     files: Mapping[str, str | None]
+    license: str
 
 
 RELEASES = {
@@ -46,6 +50,7 @@ RELEASES = {
                 "8c75fee5d82e61d31ddc4e891875617f730b4dfef0f4b226ff1e576bf4143039"
             )
         },
+        "mit",
     ),
     "harrrshall/kriti": Release(
         "762d1c17edaff0a548f3483e37e491fe8cc77971",
@@ -53,15 +58,18 @@ RELEASES = {
             "kriti.nemo": "0144854f0cc78f4b6115b75089fad632c39207d5256e53f92da996b9bbe43582",
             DANDA_HEAD_FILE: "5874b6fc6b4f1172dffa249a42f5054ffe196cff9b97854fe180eafc4134e9bb",
         },
+        "mit",
     ),
     "facebook/w2v-bert-2.0": Release(
         "da985ba0987f70aaeb84a80f2851cfac8c697a7b",
         {CONFIG_FILE: None, WEIGHTS_FILE: "eb890c9660ed6e3414b6812e27257b8ce5454365d5490d3ad581ea60b93be043"},
+        "mit",
     ),
     "nvidia/parakeet-ctc-0.6b": Release(
         "ad09ba1cc62743fbc9814de5d2016fca9096485a",
         dict.fromkeys(parakeet.FILES)
         | {WEIGHTS_FILE: "a1f5b1d2bc66d4a812a1c8ea48a9aa8678f863e1bd3ecbec3c75abd720897fda"},
+        "cc-by-4.0",
     ),
 }
 
@@ -83,9 +91,22 @@ def open_model(
     )
     if _is_model_folder(path):
         require(not tokenizer, f"{source} has its own tokenizer. Leave --tokenizer out.")
-        return parakeet.port_parakeet(path) if parakeet.is_parakeet(path) else load_model(path, language)
-    checkpoint = path if path.is_file() else _only_checkpoint(path, source)
-    return port_nemo(checkpoint, language, Path(tokenizer) if tokenizer else None)
+        model = parakeet.port_parakeet(path) if parakeet.is_parakeet(path) else load_model(path, language)
+    else:
+        checkpoint = path if path.is_file() else _only_checkpoint(path, source)
+        model = port_nemo(checkpoint, language, Path(tokenizer) if tokenizer else None)
+    if repo := _repo_of(path):
+        release = RELEASES.get(repo.lower())
+        license = release.license if release else license_in(path / README_FILE)
+        model.card = replace(model.card, based_on={repo: license, **model.card.based_on})
+    return model
+
+
+def _repo_of(folder: Path) -> str | None:
+    """The id of the repository that `locate` has downloaded into `folder`, if it is such a one."""
+    cached = re.search(r"/models--([^/]+?)--([^/]+)/snapshots/\w+$", folder.as_posix())
+    repo = "/".join(cached.groups()) if cached else ""
+    return repo if re.fullmatch(HUB_ID, repo) else None
 
 
 def convert(
@@ -160,7 +181,10 @@ def _download_model(hub_id: str, language: str | None) -> Path:
     repo, _, revision = hub_id.partition("@")
     release = RELEASES.get(repo.lower())
     if release is None or revision not in ("", release.revision):
-        return download.from_hub(hub_id, _needed_files(hub_id, language), "model")
+        needed = _needed_files(hub_id, language)
+        with suppress(UserError):  # The card names the licence. Offline, a cache that lacks it will do.
+            return download.from_hub(hub_id, [*needed, README_FILE], "model")
+        return download.from_hub(hub_id, needed, "model")
     try:
         folder = download.from_hub(f"{repo}@{release.revision}", list(release.files), "model")
     except UserError as error:
@@ -178,11 +202,12 @@ def _download_model(hub_id: str, language: str | None) -> Path:
 def _needed_files(hub_id: str, language: str | None) -> Sequence[str]:
     """The patterns of the files that make up the repository's model."""
     names = download.list_hub_files(hub_id, "model")
+    bundled = (CARD_FILE, *LM_FILES) if CARD_FILE in names else ()
     for form in _CHECKPOINT_FORMS:
-        if fnmatch.filter(names, form[0]):
+        if fnmatch.filter(names, form[0]) and not bundled:
             return form
     folder = download.from_hub(hub_id, [CONFIG_FILE] if CONFIG_FILE in names else [], "model")
     if parakeet.is_parakeet(folder):
         return parakeet.FILES
     family = family_of(folder)
-    return (*family.hub_files(names, language), TRAINED_ON_FILE) if family else ()
+    return (*family.hub_files(names, language), TRAINED_ON_FILE, *bundled) if family else ()

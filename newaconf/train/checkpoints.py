@@ -2,10 +2,13 @@
 
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, get_args
 
 from torch import Tensor
 
+from newaconf.card import Score
 from newaconf.model import AcousticModel, CtcModel, Head, load_model, read_weights, write_weights
 from newaconf.train.curves import plot_curves
 from newaconf.train.run_folder import EpochMetrics, Progress, RunFolder
@@ -74,8 +77,7 @@ class Checkpointer:
             model = self._task.model
             if best:
                 self.restore_best()
-        _default_to_best_head(model, best or {})
-        model.save(self.folder.model, overwrite=True)
+        _save_epoch(model, best or {}, self.folder.model)
         return model, best
 
     def _error_rate(self, metrics: EpochMetrics) -> float:
@@ -96,8 +98,7 @@ class Checkpointer:
         if self._unsaved_best and self._keeps_whole_model:
             present = self._unsaved_best if self._is_at_best(progress) else self._copy_weights()
             self._task.load_checkpoint_weights(self._unsaved_best)
-            _default_to_best_head(self._task.model, progress.best(self._best_by) or {})
-            self._task.model.save(self.folder.best, overwrite=True)
+            _save_epoch(self._task.model, progress.best(self._best_by) or {}, self.folder.best)
             self._task.load_checkpoint_weights(present)
         elif self._unsaved_best:
             with replacing(self.folder.best_weights) as partial:
@@ -112,6 +113,12 @@ def _cer_by_head(metrics: EpochMetrics) -> dict[Head, float]:
     return {head: metrics[f"dev_{head}_cer"] for head in get_args(Head) if f"dev_{head}_cer" in metrics}
 
 
-def _default_to_best_head(model: AcousticModel, metrics: EpochMetrics) -> None:
+def _save_epoch(model: AcousticModel, metrics: EpochMetrics, folder: Path) -> None:
+    """Save the model with its better head as the default, and a card that has only this epoch's scores."""
     if isinstance(model, CtcModel) and (by_head := _cer_by_head(metrics)):
         model.set_default_head(min(by_head, key=lambda head: by_head[head]))
+    cers = {head: metrics[f"dev_{head}_cer"] for head in model.heads if f"dev_{head}_cer" in metrics}
+    wer = metrics["dev_wer"] if len(cers) == 1 else None  # That of several heads is their mean.
+    scores = [Score("dev", head, with_lm=False, cer=cer, wer=wer) for head, cer in cers.items()]
+    model.card = replace(model.card.after_training(), weights=model.fingerprint(), scores=scores)
+    model.save(folder, overwrite=True)

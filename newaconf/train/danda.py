@@ -63,6 +63,9 @@ def fit_danda(
     config = replace(conformer.config, danda_threshold=threshold)
     fitted = ConformerModel.from_weights(config, conformer.tokenizer, weights, "the model")
     fitted.trained_on = conformer.trained_on
+    # The head changes the scores, but not the search.
+    card = conformer.card.for_weights(conformer.fingerprint)
+    fitted.card = replace(card, weights=fitted.fingerprint(), scores=[])
     fitted.save(out, overwrite=overwrite)
     return DandaFit(
         threshold,

@@ -91,7 +91,8 @@ def write_pseudo_labels(
     candidates = _filter_audio(utterances, overlapping([each.clip for each in utterances], held_out), limits)
     passed = [each for each in candidates if not each.reason]
     clips = [each.utterance.clip for each in passed]
-    transcripts = recognizer.transcribe(clips, head=head, batch_size=batch_size)
+    # The confidence that is asked for is that of greedy decoding.
+    transcripts = recognizer.transcribe(clips, head=head, lm=False, batch_size=batch_size)
     for candidate, transcript in zip(passed, transcripts, strict=True):
         _filter_transcript(candidate, transcript, limits)
 

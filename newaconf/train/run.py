@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from newaconf.data import fingerprint
-from newaconf.inference import Recognizer
+from newaconf.inference import Lm, Recognizer
 from newaconf.model import AcousticModel, CtcModel, choose_device, describe_device, family_of
 from newaconf.port import locate, open_model
 from newaconf.train.checkpoints import Checkpointer
@@ -155,7 +155,7 @@ def distill(
     out: StrPath,
     config: TrainConfig | StrPath | None = None,
     *,
-    lm: StrPath | None = None,
+    lm: Lm = None,
     exclude: StrPaths = (),
     language: str | None = None,
     **options: Any,
@@ -165,7 +165,7 @@ def distill(
     Args:
         teacher: A trained model of any family but Whisper, in any form that `init` of `train` takes.
         recordings: Untranscribed audio of any length: files, folders or manifests.
-        lm: A language model with which the teacher transcribes them.
+        lm: The language model with which the teacher transcribes them: by default its own, or False for none.
         exclude: Manifests whose speech must not be learnt from, though the recordings may hold it.
             `dev`, and a `test.jsonl` beside it, are always excluded.
         language: The language of a multilingual `teacher` or `init` that is not loaded yet.
@@ -180,7 +180,7 @@ def distill(
         teaching = Teaching(
             teacher=source,
             language=None if _model_in(teacher) else language,
-            lm=None if lm is None else Path(lm),
+            lm=lm,
             recordings=as_paths(recordings),
             exclude=excluded,
         )

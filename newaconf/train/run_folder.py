@@ -11,6 +11,7 @@ from typing import Any, Self
 import filelock
 import torch
 
+from newaconf.card import CARD_FILES, own_files
 from newaconf.data import read_rows
 from newaconf.model import CONFIG_FILE, TOKENIZER_FILE, TRAINED_ON_FILE, TRANSFORMERS_FILES, WEIGHTS_FILE
 from newaconf.train.config import TrainConfig
@@ -219,7 +220,8 @@ class RunFolder:
         for path in (self._identity, self._summary, self.last, self.best_weights, self.metrics, self.curves):
             path.unlink(missing_ok=True)
         model_files = (CONFIG_FILE, WEIGHTS_FILE, TOKENIZER_FILE, TRAINED_ON_FILE, *TRANSFORMERS_FILES)
-        for name in (*model_files, *(path.name for path in self.best.glob("*"))):
+        others = [path.name for path in self.best.glob("*") if path.name not in CARD_FILES]
+        for name in (*model_files, *others, *own_files(self.model)):
             (self.model / name).unlink(missing_ok=True)
         with suppress(OSError):
             self.model.rmdir()

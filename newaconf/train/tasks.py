@@ -352,7 +352,7 @@ def _with_heads(config: TrainConfig, pretrained: CtcModel | None, tokenizer: Tok
             "Dropping the danda head, since its encoder will change. `newaconf danda` fits a new one."
         )
     model = pretrained.adapted(tokenizer, config.text, heads, config.transducer)
-    model.trained_on = pretrained.trained_on
+    model.trained_on, model.card = pretrained.trained_on, pretrained.card.after_training()
     return model
 
 

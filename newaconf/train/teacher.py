@@ -29,7 +29,7 @@ from newaconf.data import (
     sorted_batches,
 )
 from newaconf.decode import Decoder, GreedyDecoder
-from newaconf.inference import load, map_encoded, map_speech
+from newaconf.inference import Lm, lm_path, load, map_encoded, map_speech
 from newaconf.model import CtcModel, Encoded, pad, standardise
 from newaconf.text import TAG, WORD_START
 from newaconf.train.dataset import Example, Manifests, SkippedClip, TrainingData, load_training_data
@@ -79,7 +79,7 @@ class Teaching:
 
     teacher: StrPath
     language: str | None
-    lm: Path | None
+    lm: Lm
     recordings: list[Path]
     exclude: list[Path]
 
@@ -100,9 +100,10 @@ class Teacher:
         ]
         recognizer = load(teaching.teacher, language=teaching.language, device=str(processes.device))
         self.model = model = recognizer.model.as_a(CtcModel, "Teaching")
-        search = recognizer.beam_search(teaching.lm) if teaching.lm else None
+        lm = lm_path(model, teaching.lm)
+        search = recognizer.beam_search(teaching.lm) if lm else None
         self._decoder: Decoder = search or GreedyDecoder(model, model.default_head)
-        fusion = (file_sha256(teaching.lm), repr(search.settings)) if teaching.lm and search else None
+        fusion = (file_sha256(lm), repr(search.settings)) if lm and search else None
         self._fingerprint = digest([model.fingerprint(), model.tokenizer.pieces, model.default_head, fusion])
         self._folder, self._processes, self._sha256 = folder, processes, cache(file_sha256)
         self._has_stored = False

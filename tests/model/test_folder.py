@@ -25,7 +25,8 @@ def folder(tmp_path):
 
 def test_a_folder_gives_back_the_model(folder):
     saved, loaded = tiny_model(edges="reflect"), load_model(folder)
-    assert {path.name for path in folder.iterdir()} == {"config.json", "model.safetensors", "tokenizer.model"}
+    names = {"config.json", "model.safetensors", "tokenizer.model", "newaconf.json", "README.md"}
+    assert {path.name for path in folder.iterdir()} == names
     assert (loaded.config, loaded.tokenizer.pieces) == (saved.config, saved.tokenizer.pieces)
     torch.testing.assert_close(loaded.state_dict(), saved.state_dict(), atol=0, rtol=0)
 

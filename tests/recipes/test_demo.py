@@ -1,6 +1,9 @@
+import shutil
+
 import nbclient
 import nbformat
 import pytest
+from huggingface_hub import ModelCard
 
 from newaconf.scoring import score
 from tests.helpers import ROOT, snapshot
@@ -19,6 +22,21 @@ def test_the_demo_learns_sentences_that_it_did_not_train_on(demo):
     assert "- 0.0% of the test sentences" in done.out
     assert "| pretrained, untouched | ctc | test |" in done.out
     assert sum(map(len, snapshot(ROOT / "recipes/newari/demo").values())) <= 3_000_000
+
+
+def test_the_demos_model_stands_alone_and_its_card_has_the_recipes_scores(demo, cli, tmp_path):
+    exp = demo[0] / "exp/demo"
+    model, test = shutil.copytree(exp / "model", tmp_path / "model"), exp / "data/test.jsonl"
+    metadata = ModelCard.load(model / "README.md").data
+    assert (metadata.language, metadata.base_model) == (None, None)
+    stated = {each.metric_name: each.metric_value for each in metadata.eval_results[4:]}
+    for system, method, options in [
+        ("model", "greedy", ["--no-lm"]),
+        ("fused", "with the language model", []),
+    ]:
+        decoded, again = exp / "decode" / system / "ctc/test.jsonl", tmp_path / f"{system}.jsonl"
+        cli("transcribe", model, test, "-o", again, "--precision", "reference", *options)
+        assert stated[f"WER (ctc, {method})"] == round(score(decoded).wer, 2) == round(score(again).wer, 2)
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem)

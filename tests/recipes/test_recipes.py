@@ -8,7 +8,7 @@ import soundfile
 from newaconf.model import load_model, save_model
 from newaconf.scoring import score
 from newaconf.text import Tokenizer
-from tests.helpers import RATE, read_jsonl, snapshot, tiny_model, tone_corpus, write_jsonl
+from tests.helpers import RATE, network_files, read_jsonl, snapshot, tiny_model, tone_corpus, write_jsonl
 from tests.recipes.conftest import put_in_bin
 
 CORPUS, EXP = "मेरो corpus $(x)", "my exp"
@@ -150,7 +150,7 @@ def test_outputs_that_the_user_made_stand_in_for_their_stages(run, work):
     assert "--stage 2 first" in run("nepali", *options, cwd=work).err
     shutil.copytree(work / "source", work / "mine/pretrained")
     assert run("nepali", *options, cwd=work).status == 0
-    assert snapshot(work / "mine/model") == snapshot(work / EXP / "model")
+    assert network_files(work / "mine/model") == network_files(work / EXP / "model")
 
 
 def test_outside_text_joins_the_language_model_but_for_test_sentences(run, work):

@@ -16,6 +16,7 @@ from tests.helpers import (
     DEVICES,
     RATE,
     file_size_limit,
+    network_files,
     noise,
     read_jsonl,
     snapshot,
@@ -292,7 +293,7 @@ def test_a_start_that_no_epoch_beats_is_delivered_as_it_was(train, cli, work, sh
     cli("convert", source := shared / "checkpoints/nemo3/small.nemo", "start")
     harm = ["--set", "optimiser.learning_rate=0.1", "--set", "epochs=2", "--set", "batch_clips=4"]
     outcome = train("--init", source, *harm, *options, config="default")
-    assert snapshot(work / "exp/model") == snapshot(work / "start")
+    assert network_files(work / "exp/model") == network_files(work / "start")
     assert "No epoch beat" in outcome.err or "--max-hours" in options
     cli("transcribe", "start", "data/dev.jsonl", "-o", "hyp.jsonl")
     summary = json.loads((work / "exp/summary.json").read_bytes())
