@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from newaconf.experiments.tune import tune
     from newaconf.inference import load, transcribe
     from newaconf.lm.build import build_lm
+    from newaconf.port.push import push
     from newaconf.scoring import score
     from newaconf.scoring.report import analyze
     from newaconf.spotting import search
@@ -29,6 +30,7 @@ _MODULES = {
     "build_lm": "lm.build",
     "tune": "experiments.tune",
     "bundle": "experiments.bundle",
+    "push": "port.push",
     "transcribe": "inference",
     "search": "spotting",
     "align": "experiments.align",

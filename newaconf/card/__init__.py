@@ -13,5 +13,5 @@ from newaconf.card.facts import (
     Split,
     read_card,
 )
-from newaconf.card.files import CARD_FILES, card_files, own_files
+from newaconf.card.files import CARD_FILES, card_files, copy_without_comments, own_files
 from newaconf.card.readme import Readme, license_in, render

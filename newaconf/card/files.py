@@ -1,20 +1,22 @@
 """Which of a model folder's files the card brings, and which of them may be replaced or removed."""
 
+import gzip
 import logging
 import shutil
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
 
 from newaconf.card.facts import CARD_FILE, LM_FILES, README_FILE, Card, read_card
 from newaconf.card.readme import Readme
 from newaconf.utils.errors import UserError, require
-from newaconf.utils.files import Content, file_sha256, to_json
+from newaconf.utils.files import Content, file_sha256, reading, to_json
 
 logger = logging.getLogger(__name__)
 
 CARD_FILES = (CARD_FILE, README_FILE, *LM_FILES)
 
+_ARPA_HEADER = b"\\data\\"
 _RENEW = "For a new card, move it away and run `newaconf bundle`."
 
 
@@ -53,3 +55,13 @@ def own_files(folder: Path) -> list[str]:
         if (lm := read_card(folder).lm) and lm.is_intact:
             names.append(lm.file)
     return names
+
+
+def copy_without_comments(arpa: Path, target: Path) -> None:
+    """Copy an ARPA file less what precedes its header, where tools note their inputs' paths, as gzip does."""
+    with reading(arpa) as source, target.open("wb") as stream:
+        is_packed = arpa.suffix == ".gz"
+        with gzip.GzipFile("", "wb", 3, stream, mtime=0) if is_packed else nullcontext(stream) as copy:
+            next((line for line in source if line.strip().endswith(_ARPA_HEADER)), None)
+            copy.write(_ARPA_HEADER + b"\n")
+            shutil.copyfileobj(source, copy)

@@ -30,7 +30,7 @@ for command in (
     *(data.prepare, data.stats, data.segment, data.pseudo_label, data.align),
     *(models.tokenizer, models.convert, models.train, models.distill, models.danda, models.export),
     *(decoding.transcribe, spotting.search, decoding.lm, decoding.tune),
-    *(sharing.bundle,),
+    *(sharing.bundle, sharing.push),
     *(evaluation.score, evaluation.analyze, evaluation.benchmark, recipe.results),
 ):
     app.command()(command)

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 import newaconf
-from newaconf.cli.options import SOME_CLIPS_FAILED, Device, Overwrite, chosen_lm
+from newaconf.cli.options import SOME_CLIPS_FAILED, Device, Language, Model, Overwrite, chosen_lm
 
 ScoredManifest = Annotated[Path | None, Option(help="A manifest on which to score it for its card.")]
 
@@ -51,3 +51,23 @@ def bundle(
         print(f"{each.split.capitalize()} CER {each.cer:.2f}, WER {each.wer:.2f}: {each.method}.")
     if any(each.failed_clips for each in scored):
         raise SystemExit(SOME_CLIPS_FAILED)
+
+
+def push(
+    model: Model,
+    repo: Annotated[str, Argument(help="The repository on the Hugging Face Hub, as owner/name.")],
+    public: Annotated[
+        bool, Option("--public", help="Make a new repository public, or send to one that is.")
+    ] = False,
+    with_lm: Annotated[
+        bool, Option("--with-lm", help="Send the language model, which holds its text nearly word for word.")
+    ] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="List the files, and contact nobody.")] = False,
+    language: Language = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Send a model and its card to a private repository on the Hub."""
+    upload = newaconf.push(
+        model, repo, public=public, with_lm=with_lm, dry_run=dry_run, language=language, overwrite=overwrite
+    )
+    print(upload.url or upload.table())

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import TYPE_CHECKING, Literal
 
 from newaconf.data import read_sentences
 from newaconf.lm.arpa_writer import write_arpa
@@ -17,18 +17,12 @@ from newaconf.utils.errors import UserError, require
 from newaconf.utils.files import StrPath, StrPaths, as_paths, check_not_read, check_writable
 
 if TYPE_CHECKING:
-    from newaconf.model import AcousticModel
+    from newaconf.model import Loaded
 
 logger = logging.getLogger(__name__)
 
 Units = Literal["words", "pieces"]
 _MAX_ESTIMATED_ORDER = 10
-
-
-class _Loaded(Protocol):
-    """A `Recognizer`, which this package cannot import because inference depends on it."""
-
-    model: "AcousticModel"
 
 
 @dataclass(frozen=True)
@@ -46,7 +40,7 @@ def build_lm(
     *,
     order: int = 5,
     prune: Sequence[int] = (),
-    model: StrPath | _Loaded | None = None,
+    model: "StrPath | Loaded | None" = None,
     language: str | None = None,
     units: Units = "words",
     dev: StrPath | None = None,
@@ -92,7 +86,7 @@ def build_lm(
 
 
 def _cleaner_and_splitter(
-    source: StrPath | _Loaded | None, language: str | None, units: Units
+    source: "StrPath | Loaded | None", language: str | None, units: Units
 ) -> tuple[TextCleaner, Callable[[str], list[str]]]:
     """How a sentence is to be spelt, and the function that then splits it into units."""
     if source is None:

@@ -9,6 +9,7 @@ from newaconf.model.base import (
     WEIGHTS_FILE,
     AcousticModel,
     CtcModel,
+    Loaded,
     Mask,
     Seq2SeqModel,
 )

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Self, TypeVar, cast
+from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -224,6 +224,12 @@ class AcousticModel(nn.Module, ABC):
         for module in self.modules():
             if isinstance(module, nn.Dropout):
                 module.p = probability
+
+
+class Loaded(Protocol):
+    """A `Recognizer`, for the packages that cannot import it because inference depends on them."""
+
+    model: AcousticModel
 
 
 def _write_files(folder: Path, files: Mapping[str, Content], earlier: Sequence[str], overwrite: bool) -> None:

@@ -26,6 +26,7 @@ MAX_SIZE = 100_000
 MAX_TOKENIZER_BYTES = 16 << 20
 # The trainer skips what has over 4192 bytes or a mark of its own, and fails if that leaves nothing.
 _LEARNABLE = re.compile(r"[^\s▅]{1,1048}")
+_PATH_FIELDS = ("input", "model_prefix", "seed_sentencepieces_file", "normalization_rule_tsv")
 
 TokenizerType = Literal["bpe", "unigram", "char"]
 
@@ -96,6 +97,17 @@ class Tokenizer:
         """Return a copy that decodes the unknown piece as `text`."""
         proto = ModelProto.FromString(self.serialised)
         proto.trainer_spec.unk_surface = text
+        return type(self)(proto.SerializeToString())
+
+    def without_provenance(self) -> Self:
+        """Return a copy without the paths and the sample sentences that SentencePiece's trainer records."""
+        proto = ModelProto.FromString(self.serialised)
+        proto.DiscardUnknownFields()
+        proto.ClearField("self_test_data")
+        for spec in (proto.trainer_spec, proto.normalizer_spec, proto.denormalizer_spec):
+            for field, _ in spec.ListFields():
+                if field.name in _PATH_FIELDS:
+                    spec.ClearField(field.name)
         return type(self)(proto.SerializeToString())
 
     def respelt(self, pieces: Sequence[str]) -> Self:
