@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from newaconf.port.push import push
     from newaconf.scoring import score
     from newaconf.scoring.report import analyze
+    from newaconf.serving import serve
     from newaconf.spotting import search
     from newaconf.train.run import distill, finetune
 
@@ -33,6 +34,7 @@ _MODULES = {
     "push": "port.push",
     "transcribe": "inference",
     "search": "spotting",
+    "serve": "serving",
     "align": "experiments.align",
     "score": "scoring",
     "analyze": "scoring.report",

@@ -49,6 +49,7 @@ ON_THE_FLOORS = (
     "tests/plot",
     "tests/port/test_onnx.py",
     "tests/scoring/test_analyze.py",
+    "tests/serving/test_openai_api.py",
     "tests/text/test_scripts.py",
     "tests/text/test_tokenizer.py",
     "tests/train/test_rnnt_loss.py",
@@ -132,7 +133,8 @@ def test_what_is_imported_is_declared_and_what_is_declared_is_imported():
         for name in modules - sys.stdlib_module_names - {"newaconf"}
     }
     declared = set(requirements())
-    assert imported - declared == {"kenlm", "wandb"}  # Optional: each is asked for by name when it is needed.
+    # These are optional: each is asked for by name when it is needed.
+    assert imported - declared - set(requirements("options.extras_require", "serve")) == {"kenlm", "wandb"}
     assert declared - imported == {"silero-vad"}  # Only its weights are read.
 
 
@@ -218,16 +220,17 @@ def test_the_tests_that_are_run_on_the_floors_exist():
 
 @pytest.mark.slow
 def test_the_oldest_releases_that_are_allowed_work(wheel, shared, tmp_path):
-    wanted = requirements() | requirements("options.extras_require", "onnx")
+    wanted = requirements()
+    for extra in ("onnx", "serve"):
+        wanted |= requirements("options.extras_require", extra)
     floors = {
         name: [x.version for x in each.specifier if x.operator == ">="] for name, each in wanted.items()
     }
     pins = [f"{name}=={floor}" for name, (floor,) in floors.items()]
     python = tmp_path / "venv/bin/python"
     run(sys.executable, "-m", "venv", tmp_path / "venv")
-    run(
-        python, "-m", "pip", "install", "--no-compile", wheel, *pins, "pytest", "onnx-asr[cpu]", "sherpa-onnx"
-    )
+    clients = "onnx-asr[cpu]", "sherpa-onnx", "openai", "srt", "webvtt-py"
+    run(python, "-m", "pip", "install", "--no-compile", wheel, *pins, "pytest", *clients)
     run(python, "-m", "pip", "check")
     environment = os.environ | {"NEWACONF_SHARED": str(shared), "OMP_NUM_THREADS": "1"}
     result = run(python, "-m", "pytest", *ON_THE_FLOORS, cwd=ROOT, env=environment, check=False)

@@ -57,7 +57,9 @@ class Window(NamedTuple):
 def find_speech(source: Clip | Samples, sample_rate: int) -> VoiceActivity:
     """Run the VAD over a clip, or over samples [time] at `sample_rate`."""
     blocks = _blocks(source, sample_rate, SAMPLE_RATE)
-    return detect_speech(track(blocks, "Finding speech") if isinstance(source, Clip) else blocks)
+    if isinstance(source, Clip):
+        blocks = track(blocks, "Finding speech", size=lambda block: len(block) / SAMPLE_RATE)
+    return detect_speech(blocks)
 
 
 def find_levels(source: Clip | Samples) -> NDArray[np.float32]:

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import typer
 
-from newaconf.cli import data, decoding, evaluation, models, recipe, sharing, spotting
+from newaconf.cli import data, decoding, evaluation, models, recipe, serving, sharing, spotting
 from newaconf.utils.errors import UserError
 
 app = typer.Typer(
@@ -30,7 +30,7 @@ for command in (
     *(data.prepare, data.stats, data.segment, data.pseudo_label, data.align),
     *(models.tokenizer, models.convert, models.train, models.distill, models.danda, models.export),
     *(decoding.transcribe, spotting.search, decoding.lm, decoding.tune),
-    *(sharing.bundle, sharing.push),
+    *(sharing.bundle, sharing.push, serving.serve),
     *(evaluation.score, evaluation.analyze, evaluation.benchmark, recipe.results),
 ):
     app.command()(command)

@@ -38,6 +38,13 @@ UnseenCost = Annotated[
 BlankPenalty = Annotated[
     float | None, Option(min=0, help="More leaves out less of the speech. With --lm: as tuned, or 1.")
 ]
+Words = Annotated[
+    Path | None, Option(help="Favour these words and names: one on each line, or a LIFT or Toolbox lexicon.")
+]
+Script = Annotated[
+    Literal["newa", "iso15919"] | None,
+    Option(help="Write Devanagari as Newa (Prachalit), or in the Latin letters of ISO 15919."),
+]
 
 
 def _known_format(name: str | None) -> str | None:
@@ -87,20 +94,14 @@ def transcribe(
     head: Head = None,
     lm: Lm = None,
     no_lm: NoLm = False,
-    words: Annotated[
-        Path | None,
-        Option(help="Favour these words and names: one on each line, or a LIFT or Toolbox lexicon."),
-    ] = None,
+    words: Words = None,
     beam: Beam = None,
     lm_weight: LmWeight = None,
     word_bonus: WordBonus = None,
     unseen_cost: UnseenCost = None,
     blank_penalty: BlankPenalty = None,
     n_best: Annotated[int, Option(min=0, help="Add this many scored hypotheses to each JSON row.")] = 0,
-    script: Annotated[
-        Literal["newa", "iso15919"] | None,
-        Option(help="Write Devanagari as Newa (Prachalit), or in the Latin letters of ISO 15919."),
-    ] = None,
+    script: Script = None,
     language: Language = None,
     batch_size: BatchSize = 32,
     device: Device = None,

@@ -16,6 +16,7 @@ from newaconf.diarisation.clustering import SpectralClustering, unit
 from newaconf.diarisation.features import WINDOW_FRAMES, VoiceFeatures, voice_features
 from newaconf.diarisation.turns import Floats, Indices, best_path, to_turns
 from newaconf.formats import Turn
+from newaconf.utils.progress import track
 
 MAX_SPEAKERS = 20
 _MAX_CLUSTERED = 1500  # Windows, taken evenly from the whole recording.
@@ -82,7 +83,8 @@ class _Voices:
 
     def best_guess(self, count: int) -> _Guess:
         starts = [labels for graph in self._graphs for labels in graph.guesses(count, _EXTRA_CLUSTERS)]
-        return max(map(self._refine, starts), key=lambda guess: guess.merit(count))
+        guesses = map(self._refine, track(starts, f"Trying {count} speakers"))
+        return max(guesses, key=lambda guess: guess.merit(count))
 
     def most_that_differ(self) -> _Guess:
         """Try one more speaker at a time, until twice in a row that only splits a voice."""

@@ -8,6 +8,7 @@ from newaconf.inference.outputs import Transcription, transcribe
 from newaconf.inference.recognizer import Recognizer, as_recognizer, load
 from newaconf.inference.search import (
     Lm,
+    Words,
     lm_path,
     load_tuned_settings,
     save_tuned_settings,

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from contextvars import ContextVar
 from operator import length_hint
 from typing import TypeVar
 
@@ -12,8 +13,20 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+Watcher = Callable[[str, float, float | None], None]  # It gets a bar's description, its count and its total.
 
 console = Console(stderr=True)
+_watcher: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
+
+
+@contextmanager
+def watching(watcher: Watcher) -> Iterator[None]:
+    """Report this thread's progress to `watcher`, in place of bars. It may raise to stop the work."""
+    token = _watcher.set(watcher)
+    try:
+        yield
+    finally:
+        _watcher.reset(token)
 
 
 @contextmanager
@@ -30,10 +43,13 @@ def progress_bar(description: str, total: int | None) -> Iterator[Callable[[floa
         disable=not (console.is_terminal or console.is_jupyter),
     )
     task = progress.add_task(description, total=total)
+    watcher = _watcher.get()
 
     def advance(amount: float) -> None:
         progress.advance(task, amount)
-        if not progress.finished:  # Work that is done in one step needs no bar.
+        if watcher:
+            watcher(description, progress.tasks[0].completed, total)
+        elif not progress.finished:  # Work that is done in one step needs no bar.
             progress.start()
 
     try:
@@ -43,12 +59,17 @@ def progress_bar(description: str, total: int | None) -> Iterator[Callable[[floa
             progress.stop()
 
 
-def track(items: Iterable[Item], description: str, total: int | None = None) -> Iterator[Item]:
-    """Yield `items`, with a bar that counts them."""
+def track(
+    items: Iterable[Item],
+    description: str,
+    total: int | None = None,
+    size: Callable[[Item], float] = lambda _: 1,
+) -> Iterator[Item]:
+    """Yield `items`, with a bar that counts each by its `size`."""
     with progress_bar(description, total or length_hint(items) or None) as advance:
         for item in items:
             yield item
-            advance(1)
+            advance(size(item))
 
 
 def read_ahead(
