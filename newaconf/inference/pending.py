@@ -25,8 +25,8 @@ _OUTDATED = (
     "Move a file away to have it made again."
 )
 _OTHER_OPTIONS = (
-    "These were made with other --speakers, --words or --script, and are kept: %s. "
-    "--overwrite makes them again."
+    "These were made with other --speakers, --words or --script, or before the model's own language model "
+    "was added, changed or turned off. They are kept: %s. --overwrite makes them again."
 )
 _RENEWED = "Transcribing again, since the recording or its segments have changed: %s."
 _UNKNOWN = "Nothing says what these were made from, so they are taken to be of the present recordings: %s."

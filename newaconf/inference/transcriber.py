@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
 from newaconf.audio import Clip
+from newaconf.card import read_card
 from newaconf.decode import BeamSearch, Transcript
 from newaconf.diarisation import Speakers
 from newaconf.inference.documents import Request
@@ -113,7 +114,17 @@ class Transcriber:
     def asked_for(self, clips: Sequence[Clip]) -> str | None:
         """A digest of the options that are known without loading the model, or None if none were given."""
         asked = [self._speakers and self._speakers.setting(clips), self._words_digest, self.options.script]
+        asked += [self._own_lm_digest] if self._own_lm_digest else []
         return digest(asked) if any(asked) else None
+
+    @cached_property
+    def _own_lm_digest(self) -> str | None:
+        """It stands for the model's own language model and settings, if this run uses them."""
+        model = self.options.model
+        if self.options.lm not in (None, True):
+            return None
+        own = (model.model.card if isinstance(model, Recognizer) else read_card(Path(model))).lm
+        return digest([own.sha256, own.head, own.settings]) if own else None
 
     @cached_property
     def _model_and_search(self) -> list[object]:

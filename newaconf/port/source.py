@@ -38,7 +38,7 @@ class Release:
 
     revision: str
     files: Mapping[str, str | None]
-    license: str
+    license: str | None = None
 
 
 RELEASES = {

@@ -14,7 +14,7 @@ from newaconf.experiments.bundle import bundle_decoded
 from newaconf.experiments.stages import Stage
 from newaconf.inference import Recognizer, search
 from newaconf.model import TransducerConfig
-from newaconf.train import write_pseudo_labels
+from newaconf.train import fit_danda, write_pseudo_labels
 from tests.helpers import network_files, read_jsonl, snapshot, tiny_model, tone_corpus, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("bundled")
@@ -86,6 +86,23 @@ def test_the_ledger_knows_which_language_model_wrote_a_file(cli):
     assert "not tuned" in cli("bundle", "model", "--lm", "other.arpa", "--overwrite").err
     assert run() == 1
     assert all("greedy" in name for _, name in stated())
+
+
+def test_a_folder_of_drafts_is_kept_with_a_warning_once_the_language_model_differs(cli):
+    def warns(*options):
+        return "They are kept" in cli("transcribe", "model", "test.wav", "-o", "drafts/", *options).err
+
+    assert [warns(), warns(), warns("--no-lm")] == [False, False, True]
+    newaconf.bundle("model", lm="other.arpa", overwrite=True)
+    assert [warns(), warns("--overwrite"), warns()] == [True, False, False]
+
+
+def test_a_copy_with_a_danda_head_keeps_the_search_but_not_the_scores():
+    for name, seed in {"train": 0, "dev": 1}.items():
+        first, second = read_jsonl(path := tone_corpus(Path("tones"), 2, seed, name))
+        write_jsonl(path, [first, second | {"text": "क।"}])
+    fit_danda("model", "tones/train.jsonl", "tones/dev.jsonl", "danda")
+    assert (text("danda").removesuffix("।"), stated("danda")) == (text("model"), {})
 
 
 def test_what_is_said_to_be_greedy_stays_greedy():

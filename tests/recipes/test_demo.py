@@ -29,7 +29,8 @@ def test_the_demos_model_stands_alone_and_its_card_has_the_recipes_scores(demo, 
     model, test = shutil.copytree(exp / "model", tmp_path / "model"), exp / "data/test.jsonl"
     metadata = ModelCard.load(model / "README.md").data
     assert (metadata.language, metadata.base_model) == (None, None)
-    stated = {each.metric_name: each.metric_value for each in metadata.eval_results[4:]}
+    on_test = [each for each in metadata.eval_results if each.dataset_split == "test"]
+    stated = {each.metric_name: each.metric_value for each in on_test}
     for system, method, options in [
         ("model", "greedy", ["--no-lm"]),
         ("fused", "with the language model", []),

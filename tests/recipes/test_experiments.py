@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import soundfile
 
+from newaconf.card import read_card
 from newaconf.experiments import results
 from newaconf.model import load_model, save_model
 from tests.helpers import RATE, bursts, noise, read_jsonl, snapshot, tiny_model, tone_corpus, write_jsonl
@@ -83,6 +84,14 @@ def test_every_row_has_its_own_folder_its_report_and_the_score_that_jiwer_gives(
         assert (finished / "my exp" / rows[title]["Errors"].partition("(")[2][:-1]).is_file()
     assert float(rows["Fine-tuned"]["Test CER"]) < 20 < float(rows["Zero-shot"]["Test CER"])
     assert "Paper's CER" not in report
+
+
+def test_each_models_card_has_its_rows_greedy_score(finished):
+    rows = table((finished / "my exp/RESULTS.md").read_text())
+    for name in ("fine-tuned", "frozen", "whisper", "w2v-bert"):
+        scores = read_card(finished / "my exp/experiments" / name / "model").scores
+        (greedy,) = (each for each in scores if each.split == "test" and not each.with_lm)
+        assert f"{greedy.cer:.2f}" == rows[ROWS[name]]["Test CER"]
 
 
 def test_paper_stands_for_these_experiments(run, tmp_path):

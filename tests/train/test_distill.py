@@ -146,6 +146,14 @@ def test_each_run_that_is_out_of_time_stores_something_though_a_recording_is_bro
         assert len(list(work.glob("exp/teacher/*"))) == count
 
 
+def test_the_teacher_uses_its_own_language_model_unless_told_otherwise(distill, work):
+    (work / "raw/long.flac").unlink()
+    assert distill().status == 0
+    newaconf.bundle("teacher", lm=newaconf.build_lm("data/train.jsonl", "words.arpa").path)
+    assert "teacher or its language model" in distill().err
+    assert "already finished" in distill("--no-lm").err
+
+
 def test_another_teacher_or_none_is_another_run(distill, train, work):
     (work / "raw/long.flac").unlink()
     assert distill().status == 0
