@@ -201,7 +201,7 @@ def export(
     language: Language = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Write a model's heads as ONNX, for sherpa-onnx or onnx-asr."""
+    """Write a model's heads as ONNX, in fp32 and int8, for sherpa-onnx or onnx-asr."""
     from newaconf.port import export_onnx
 
     export_onnx(model, out_dir, language=language, overwrite=overwrite)

@@ -15,12 +15,14 @@ from newaconf.model.base import (
 )
 from newaconf.model.conformer import ConformerLayer, EncoderConfig, MaskedBatchNorm, position_encoding
 from newaconf.model.conformer_model import ConformerConfig, ConformerModel
-from newaconf.model.derived import forget_outdated, hooks_of, own_attributes
+from newaconf.model.derived import forget_outdated, hooks_of, is_intercepted, own_attributes
 from newaconf.model.device import choose_device, describe_device, exact_float32, has_fast_bf16
 from newaconf.model.features import (
+    LOG_GUARD,
     FrontendConfig,
     LogMel,
     SpecAugmentConfig,
+    slaney_corners,
     slaney_filters,
     spec_augment,
     standardise,

@@ -16,7 +16,7 @@ from newaconf.utils.settings import NonNegativeInt, Share
 
 _MAX_FRAMES_PER_SECOND = 200
 _MAX_MASKS = 1000
-_LOG_GUARD = 2.0**-24
+LOG_GUARD = 2.0**-24
 
 
 @settings.section
@@ -76,7 +76,7 @@ class LogMel(nn.Module):
                 return_complex=True,
             )
             power = (spectrum.real.square() + spectrum.imag.square()).transpose(1, 2)
-            log_mels = torch.log(power @ self.filters.T + _LOG_GUARD)
+            log_mels = torch.log(power @ self.filters.T + LOG_GUARD)
             frames = self.frame_count(lengths)
             return standardise(log_mels, frames), frames
 
@@ -107,13 +107,18 @@ def standardise(
     return centred / (deviation + deviation_guard)
 
 
-def slaney_filters(config: FrontendConfig) -> Tensor:
-    """Triangular filters [mels, fft_size // 2 + 1] of equal area on Slaney's mel scale."""
+def slaney_corners(mels: int, top_hz: float) -> np.ndarray:
+    """The frequencies [mels + 2] at which filters start, peak and end, equally far apart in mels."""
     # The scale is linear up to a knee at 1 kHz, and logarithmic above it.
     knee_hz, knee_mel, log_step = 1000.0, 15.0, np.log(6.4) / 27
+    steps = np.linspace(0, knee_mel + np.log(top_hz / knee_hz) / log_step, mels + 2)
+    return knee_hz * np.where(steps < knee_mel, steps / knee_mel, np.exp((steps - knee_mel) * log_step))
+
+
+def slaney_filters(config: FrontendConfig) -> Tensor:
+    """Triangular filters [mels, fft_size // 2 + 1] of equal area on Slaney's mel scale."""
     nyquist = config.sample_rate / 2
-    mels = np.linspace(0, knee_mel + np.log(nyquist / knee_hz) / log_step, config.mels + 2)
-    corners = knee_hz * np.where(mels < knee_mel, mels / knee_mel, np.exp((mels - knee_mel) * log_step))
+    corners = slaney_corners(config.mels, nyquist)
     low, peak, high = corners[:-2, None], corners[1:-1, None], corners[2:, None]
     hz = np.linspace(0, nyquist, config.fft_size // 2 + 1)
     triangles = np.minimum((hz - low) / (peak - low), (high - hz) / (high - peak)).clip(min=0)

@@ -243,12 +243,13 @@ def replacing(
         partial.replace(path.resolve())
 
 
-def write_outputs(contents: Mapping[Path, Content], *, overwrite: bool) -> None:
+def write_outputs(contents: Mapping[Path, Content], *, overwrite: bool, stale: Iterable[Path] = ()) -> None:
     """Write files that belong together, in order. The last one marks the set as whole.
 
     A file that already holds the same bytes is left alone, so a command can be run again. One that
     holds anything else is replaced only with `overwrite`; without it, nothing is written.
     No file is replaced until all are on the disk, so running out of room costs nothing.
+    `stale` files belong to an earlier set, and go with it.
     """
     # Each file is written once, even if one name is a link to another.
     paths = list({path.resolve(): path for path in contents}.values())
@@ -273,6 +274,8 @@ def write_outputs(contents: Mapping[Path, Content], *, overwrite: bool) -> None:
             # The marker goes first and returns last, so a kill never leaves old files among new ones.
             for path in reversed(pending):
                 path.resolve().unlink(missing_ok=True)
+        for path in stale:
+            _remove(path)
         for path in pending:
             partials[path].replace(path.resolve())
 
