@@ -26,7 +26,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from newaconf.audio import Samples, read_audio
-from newaconf.data import read_manifest
+from newaconf.data import Utterance, read_manifest
 from newaconf.decode import decode_greedily
 from newaconf.inference import Recognizer
 from newaconf.model import LOG_GUARD, ConformerConfig, ConformerModel, slaney_corners, standardise
@@ -90,13 +90,16 @@ def compared(texts: Sequence[str], ours: Sequence[str], theirs: Sequence[str]) -
     return f"{score(texts, theirs).cer:.2f} ({score(ours, theirs).cer:.1f})"
 
 
-def accuracy(source: Path, out: Path, clips: Sequence[Samples], texts: Sequence[str]) -> Iterator[list[str]]:
+def accuracy(
+    source: Path, out: Path, rows: Sequence[Utterance], clips: Sequence[Samples]
+) -> Iterator[list[str]]:
     model, folder = load(source), out / source.parent.name
     if not (folder / "tokens.txt").exists():
         export_onnx(model, folder)
     model.danda_head = None  # An export has none.
+    asr, texts = Recognizer(model, "cpu", "fp32"), [row.text for row in rows]
     for head in model.heads:
-        ours = [each.text for each in Recognizer(model, "cpu", "fp32").transcribe(clips, RATE, head=head)]
+        ours = [each.text for each in asr.transcribe([row.clip for row in rows], head=head)]
         start = [folder.name, head, f"{score(texts, ours).cer:.2f}"]
         for loader in LOADERS[head]:
             found = (list(map(in_sherpa(folder, loader, suffix), clips)) for suffix in SUFFIXES)
@@ -175,7 +178,7 @@ def main() -> None:
     else:
         out, *sources = options.paths
         header = ["Model", "Head", "transcribe", "Loader", "fp32", "int8", "MB"]
-        table = [row for source in sources or SMALL for row in accuracy(source, out, clips, texts)]
+        table = [row for source in sources or SMALL for row in accuracy(source, out, rows, clips)]
     print(markdown_table(header, table))
 
 

@@ -173,7 +173,7 @@ class SampleFeatures(nn.Module):
         shortfall = (1 - samples.double().square().mean()).float()
         audio = samples * (shortfall / _SHERPA_VARIANCE_GUARD).clamp(min=1).rsqrt()
         features, length = self.frontend(audio, torch.full((1,), samples.shape[1], device=samples.device))
-        return features, length, torch.zeros_like(length, dtype=torch.bool)
+        return features, length, length < 0  # Here, it reads every frame.
 
 
 # The encoder and the CTC head

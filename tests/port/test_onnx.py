@@ -2,21 +2,23 @@
 
 import json
 from dataclasses import replace
+from itertools import groupby
 
 import numpy as np
 import onnx
 import onnx_asr
 import onnxruntime
 import pytest
-import sherpa_onnx
 import torch
+from sherpa_onnx import OfflineRecognizer
 
 import newaconf
 from newaconf.cli import main
-from newaconf.decode import decode_greedily
-from newaconf.model import FrontendConfig, TransducerConfig, pad, save_model
+from newaconf.decode import ctc_greedy, decode_greedily
+from newaconf.model import FrontendConfig, TransducerConfig, pad, save_model, standardise
+from newaconf.port.onnx_graphs import Features
 from newaconf.scoring import score
-from tests.helpers import RATE, TONES, noise, read_jsonl, snapshot, tiny_model
+from tests.helpers import RATE, ROOT, TONES, noise, read_jsonl, snapshot, tiny_model
 from tests.port.archives import NEMO_3, Archive
 
 # These models are too small to share out, and idle threads would spin while other tests need the cores.
@@ -24,27 +26,55 @@ ONE_THREAD = onnxruntime.SessionOptions()
 ONE_THREAD.intra_op_num_threads = 1
 
 
-def load_in_onnx_asr(kind, folder):
-    return onnx_asr.load_model(kind, folder, sess_options=ONE_THREAD)
+def load_in_onnx_asr(kind, folder, **options):
+    return onnx_asr.load_model(kind, folder, sess_options=ONE_THREAD, **options)
 
 
-def encode(model, features):
-    """As the exported graph does, in whole frames of the encoder."""
-    with torch.no_grad():
-        return model.encoder(features, torch.tensor([features.shape[1] // 4 * 4]))
-
-
-def by_sherpa(recognizer, clips):
+def sherpa_results(recognizer, clips):
     streams = [recognizer.create_stream() for _ in clips]
     for stream, clip in zip(streams, clips, strict=True):
         stream.accept_waveform(RATE, clip)
         recognizer.decode_stream(stream)
-    return [stream.result.text.strip() for stream in streams]
+    return [stream.result for stream in streams]
 
 
-def sherpa_transducer(folder, encoder="encoder-model.onnx"):
-    files = (str(folder / name) for name in (encoder, "decoder.onnx", "joiner.onnx", "tokens.txt"))
-    return sherpa_onnx.OfflineRecognizer.from_transducer(*files, model_type="nemo_transducer")
+def by_sherpa(recognizer, clips):
+    return [" ".join(result.text.split()) for result in sherpa_results(recognizer, clips)]
+
+
+def sherpa_transducer(folder, encoder="encoder-model", suffix=".onnx"):
+    files = (f"{folder / stem}{suffix}" for stem in (encoder, "decoder", "joiner"))
+    return OfflineRecognizer.from_transducer(*files, f"{folder}/tokens.txt", model_type="nemo_transducer")
+
+
+def sherpa_ctc(folder, suffix=".onnx"):
+    return OfflineRecognizer.from_nemo_ctc(f"{folder}/model{suffix}", f"{folder}/tokens.txt")
+
+
+def sherpa_on_samples(folder, suffix=".onnx"):
+    return OfflineRecognizer.from_omnilingual_asr_ctc(
+        f"{folder}/model-samples{suffix}", f"{folder}/tokens.txt"
+    )
+
+
+@torch.no_grad()
+def encode(model, clips):
+    return model.encode(*pad(list(map(torch.from_numpy, clips)), model.device))
+
+
+def run_graph(path, features, lengths):
+    """The first output for features [batch, frames, mels]."""
+    inputs = {"audio_signal": features.mT.numpy(), "length": lengths.numpy()}
+    return torch.from_numpy(onnxruntime.InferenceSession(path, ONE_THREAD).run(None, inputs)[0])
+
+
+def unnormalised(model, clips, monkeypatch):
+    """Log-mels with a floor, as sherpa-onnx hands them over, and their lengths."""
+    with monkeypatch.context() as patch:
+        patch.setattr("newaconf.model.features.standardise", lambda log_mels, _: log_mels)
+        patch.setattr("newaconf.model.features.LOG_GUARD", 0)
+        log_mels, lengths = model.frontend(*pad(list(map(torch.from_numpy, clips)), model.device))
+    return log_mels.clamp(min=np.log(np.finfo(np.float32).eps)), lengths
 
 
 def our_features(model, clips):
@@ -72,8 +102,7 @@ def by_sherpa_on_our_features(folder, model, clips, scratch):
             value = onnx.numpy_helper.from_array(answer)
             encoder.graph.node.append(onnx.helper.make_node("Constant", [], [output.name], value=value))
         onnx.save(encoder, scratch / "constant.onnx")
-        (text,) = by_sherpa(sherpa_transducer(folder, scratch / "constant.onnx"), [clip])
-        texts.append(" ".join(text.split()))
+        texts += by_sherpa(sherpa_transducer(folder, scratch / "constant"), [clip])
     return texts
 
 
@@ -94,7 +123,7 @@ def kriti(shared, tmp_path_factory):
 def hybrid(tmp_path_factory):
     """As training makes one. Its predictor's weights are large, so that what it has said matters."""
     pieces, transducer = ("▁", *TONES, "<unk>"), TransducerConfig(8, 2, 12, "tanh", max_symbols=3)
-    model = tiny_model(pieces, transducer=transducer, positions="rotary", layers=1)
+    model = tiny_model(pieces, transducer=transducer, positions="rotary", layers=2)
     model.set_default_head("rnnt")
     for parameter in model.transducer.parameters():
         parameter.data.normal_(0, 0.7)
@@ -104,18 +133,16 @@ def hybrid(tmp_path_factory):
     return exported(folder, folder / "onnx")
 
 
-def sherpa_ctc(folder):
-    return sherpa_onnx.OfflineRecognizer.from_nemo_ctc(str(folder / "model.onnx"), str(folder / "tokens.txt"))
-
-
 def test_a_ctc_model_gives_nemos_log_probs_and_replaces_an_earlier_export(cli, tmp_path):
     source, expected = Archive.tiny().only_ctc().write(tmp_path / "a.nemo"), np.load(NEMO_3 / "expected.npz")
-    (tmp_path / "encoder-model.onnx").write_text("an earlier model's")
+    for name in ("encoder-model.onnx", "joiner.int8.onnx"):
+        (tmp_path / name).write_text("an earlier model's")
     assert "--overwrite" in cli("export", source, tmp_path).err
     assert "'nemo-conformer-ctc'" in cli("export", source, tmp_path, "--overwrite").err
-    assert [path.name for path in tmp_path.glob("*.onnx")] == ["model.onnx"]
+    graphs = {"model.onnx", "model.int8.onnx", "model-samples.onnx", "model-samples.int8.onnx"}
+    assert {path.name for path in tmp_path.glob("*.onnx")} == graphs
 
-    features = expected["0.features"].T[None]  # This clip fills its last frame.
+    features = expected["0.features"].T[None]
     inputs = {"audio_signal": features, "length": np.array(features.shape[2:])}
     (found,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, inputs)
     np.testing.assert_allclose(found[0], expected["0.log_probs"], atol=1e-3, rtol=0)
@@ -123,22 +150,22 @@ def test_a_ctc_model_gives_nemos_log_probs_and_replaces_an_earlier_export(cli, t
     clip = (expected["0.samples"] / 2**15).astype(np.float32)
     assert load_in_onnx_asr("nemo-conformer-ctc", tmp_path).recognize(clip) == expected["0.ctc"]
     assert all(by_sherpa(sherpa_ctc(tmp_path), [clip]))
+    assert by_sherpa(sherpa_on_samples(tmp_path), [clip]) == [expected["0.ctc"]]
 
 
 @pytest.mark.slow
 def test_a_ctc_model_keeps_its_cer_on_the_programs_own_features(shared, slr43_test_audio, tmp_path):
-    source, clips = shared / "checkpoints/nemo3", slr43_test_audio[:30]
-    model, _ = exported(source, tmp_path)
-    loaded = load_in_onnx_asr("nemo-conformer-ctc", tmp_path)
-    nemos = (model.frontend(*pad([torch.from_numpy(clip)], model.device))[0][:, :-1] for clip in clips)
-    ours = [decode_greedily(model, "ctc", encode(model, each))[0].text for each in nemos]
-    assert score(ours, [loaded.recognize(clip) for clip in clips]).cer < 1
-
-    transcripts = by_sherpa(sherpa_ctc(tmp_path), slr43_test_audio)
-    # Its features are framed and floored as Kaldi's are, so it makes other mistakes than NeMo.
+    source, clips = shared / "checkpoints/nemo3", slr43_test_audio
+    exported(source, tmp_path)
     texts = [row["text"] for row in read_jsonl(shared / "data/slr43/test.jsonl")]
     upstream = [row["ctc"] for row in read_jsonl(source / "expected.jsonl")]
+    loaded = load_in_onnx_asr("nemo-conformer-ctc", tmp_path)
+    assert score(upstream[:30], [loaded.recognize(clip) for clip in clips[:30]]).cer < 1
+    assert score(upstream[:30], by_sherpa(sherpa_on_samples(tmp_path), clips[:30])).cer < 1
+
+    transcripts = by_sherpa(sherpa_ctc(tmp_path), clips)
     assert score(texts, transcripts).cer < score(texts, upstream).cer + 1
+    assert score(upstream, transcripts).cer < 9  # Uncorrected, its features change 13% of the characters.
 
 
 def test_a_transducer_gives_upstreams_transcripts_with_upstreams_start(kriti, slr43_test_audio, tmp_path):
@@ -155,33 +182,114 @@ def test_a_transducer_keeps_its_wer_on_the_programs_own_features(kriti, shared, 
     texts = [row["text"] for row in read_jsonl(shared / "data/slr43/test.jsonl")]
     upstream = score(texts, [row["rnnt"] for row in rows]).wer
     assert score(texts, [loaded.recognize(clip) for clip in slr43_test_audio]).wer < upstream + 1
-    assert score(texts, by_sherpa(sherpa_transducer(folder), slr43_test_audio)).wer < upstream + 1
+    transcripts = by_sherpa(sherpa_transducer(folder), slr43_test_audio)
+    assert score(texts, transcripts).wer < upstream + 1
+    # Uncorrected, sherpa-onnx's features change over a quarter of the characters.
+    assert score([row["rnnt"] for row in rows], transcripts).cer < 20
+    in_int8 = by_sherpa(sherpa_transducer(folder, suffix=".int8.onnx"), slr43_test_audio[:20])
+    assert score(transcripts[:20], in_int8).cer < 8
 
 
 def test_a_hybrid_keeps_its_default_head(hybrid):
     model, folder = hybrid
     clips = [noise(size, seed) for seed, size in enumerate((9000, 30_000, 21_111))]
-    with torch.no_grad():
-        encoded = model.encode(*pad(list(map(torch.from_numpy, clips)), model.device))
-        ours = [each.text for each in decode_greedily(model, "rnnt", encoded)]
+    ours = [each.text for each in decode_greedily(model, "rnnt", encode(model, clips))]
     assert len(set("".join(ours))) > 1
     assert json.loads((folder / "config.json").read_text())["model_type"] == "nemo-conformer-rnnt"
     assert by_onnx_asr_on_our_features(folder, model, clips) == ours
     assert all(by_sherpa(sherpa_transducer(folder), clips))
-    assert load_in_onnx_asr("nemo-conformer-ctc", folder).recognize(clips[1])
+    for kind in ("nemo-conformer-ctc", "nemo-conformer-rnnt"):
+        assert load_in_onnx_asr(kind, folder).recognize(clips[1])
+        assert load_in_onnx_asr(kind, folder, quantization="int8").recognize(clips[1])
 
 
 def test_a_rotary_model_gives_its_own_log_probs_in_a_padded_batch(hybrid):
     model, folder = hybrid
     audio = pad([torch.from_numpy(noise(size)) for size in (9000, 30_000, 21_111)], model.device)
     features, lengths = model.frontend(*audio)
-    inputs = {"audio_signal": features.mT.numpy(), "length": lengths.numpy()}
-    (found,) = map(torch.from_numpy, onnxruntime.InferenceSession(folder / "model.onnx").run(None, inputs))
+    found, in_int8 = (
+        run_graph(folder / name, features, lengths) for name in ("model.onnx", "model.int8.onnx")
+    )
     for clip, length in enumerate(lengths):
-        alone = model.log_probs(encode(model, features[clip, None, :length]).frames[0, : length // 4])
+        with torch.no_grad():
+            alone = model.log_probs(model.encoder(features[clip, None, :length], length[None]).frames[0])
         torch.testing.assert_close(found[clip, : len(alone)], alone, atol=1e-4, rtol=0)
         assert (found[clip, len(alone) :].argmax(-1) == model.blank).all()
-    assert not any(b"newaconf/model" in content for content in snapshot(folder).values())
+        assert 1e-4 < (in_int8[clip, : len(alone)] - alone).abs().max() < 0.1
+
+
+@pytest.mark.parametrize("name", ["model.onnx", "model.int8.onnx"])
+def test_sherpas_features_give_the_same_in_any_batch(hybrid, monkeypatch, name):
+    model, folder = hybrid
+    clips = [noise(9000), 9 * noise(30_000, 1), noise(21_111, 2) / 100]
+    log_mels, lengths = unnormalised(model, clips, monkeypatch)
+    together = run_graph(folder / name, log_mels, lengths)
+    for clip, length in enumerate(lengths):
+        (alone,) = run_graph(folder / name, log_mels[clip, None, :length], length[None])
+        # In int8, a value that lies just between two steps may be rounded the other way.
+        assert (together[clip, : len(alone)] - alone).abs().median() < 1e-5
+
+
+def test_the_last_frame_is_moved_to_where_sherpa_reads_it(hybrid, monkeypatch):
+    model, folder = hybrid
+    log_mels, lengths = unnormalised(
+        model, [noise(160 * (40 + seed), seed) for seed in range(24)], monkeypatch
+    )
+    found = run_graph(folder / "model.onnx", log_mels, lengths).argmax(-1)
+    with torch.no_grad():
+        encoded = model.encoder(*Features(4)(log_mels.mT, lengths, torch.eye(80))[:2])
+        whole = model.log_probs(encoded.frames).argmax(-1)
+
+    def collapsed(paths, lengths):
+        return [
+            [key for key, _ in groupby(path[:n].tolist())] for path, n in zip(paths, lengths, strict=True)
+        ]
+
+    assert (
+        collapsed(found, lengths // 4) == collapsed(whole, encoded.lengths) != collapsed(whole, lengths // 4)
+    )
+
+
+def test_frames_that_are_5_ms_late_are_moved_back(slr43_test_audio, monkeypatch):
+    model, clip = tiny_model(), slr43_test_audio[0]
+    ours, _ = model.frontend(*pad([torch.from_numpy(clip)], model.device))
+    late, lengths = unnormalised(model, [clip[80:]], monkeypatch)
+    corrected, *_ = Features(4)(late.mT, lengths, torch.eye(80))
+    before, after = ((each - ours[:, : lengths[0]]).std() for each in (standardise(late, lengths), corrected))
+    assert after < 0.65 * before
+
+
+@pytest.mark.parametrize("level", [3, 0.1, 0.002])
+def test_given_samples_sherpa_writes_our_transcript_at_our_times(hybrid, level):
+    """The quietest clip is near the guard of the logarithm, so its level has to be restored."""
+    model, folder = hybrid
+    clip = level * noise(30_123) * np.linspace(0, 1, 30_123, dtype=np.float32)
+    clip -= clip.mean()
+    encoded = encode(model, [clip])
+    (ours,) = ctc_greedy(model.log_probs(encoded.frames), encoded.lengths)
+    (found,) = sherpa_results(sherpa_on_samples(folder), [clip])
+    assert len(ours) > 3
+    assert [each.replace(" ", "▁") for each in found.tokens] == [
+        model.tokenizer.pieces[each.piece] for each in ours
+    ]
+    assert found.timestamps == pytest.approx([each.frame * model.frame_seconds for each in ours], abs=1e-4)
+
+
+@pytest.mark.parametrize("suffix", [".onnx", ".int8.onnx"])
+def test_sherpa_takes_silence_and_the_shortest_clips(hybrid, suffix):
+    _, folder = hybrid
+    for load in (sherpa_ctc, sherpa_on_samples, sherpa_transducer):
+        assert len(by_sherpa(load(folder, suffix=suffix), [np.zeros(8000, np.float32), noise(400)])) == 2
+
+
+def test_the_graphs_are_valid_and_hold_no_paths(hybrid):
+    _, folder = hybrid
+    for path in folder.glob("*.onnx"):
+        onnx.checker.check_model(path, full_check=True)
+    for content in snapshot(folder).values():
+        assert not any(
+            str(each).encode() in content for each in (ROOT, folder.parent, "site-packages", "conformer.py")
+        )
 
 
 @pytest.mark.parametrize(

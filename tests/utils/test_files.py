@@ -26,8 +26,8 @@ def test_a_failed_write_leaves_the_old_file_and_no_litter(tmp_path):
 
 
 def test_a_set_that_was_half_replaced_has_no_marker_and_no_old_file(tmp_path, monkeypatch):
-    first, second, marker = (tmp_path / name for name in "abc")
-    files.write_outputs({first: b"1", second: b"1", marker: b"same"}, overwrite=False)
+    first, second, stale, marker = (tmp_path / name for name in "abcd")
+    files.write_outputs({first: b"1", second: b"1", stale: b"1", marker: b"same"}, overwrite=False)
 
     def replace_only_the_first(partial, path):
         if path != first:
@@ -36,7 +36,7 @@ def test_a_set_that_was_half_replaced_has_no_marker_and_no_old_file(tmp_path, mo
 
     monkeypatch.setattr(Path, "replace", replace_only_the_first)
     with pytest.raises(KeyboardInterrupt):
-        files.write_outputs({first: b"2", second: b"2", marker: b"same"}, overwrite=True)
+        files.write_outputs({first: b"2", second: b"2", marker: b"same"}, overwrite=True, stale=[stale])
     assert [(path, path.read_bytes()) for path in tmp_path.iterdir()] == [(first, b"2")]
 
 
