@@ -18,7 +18,7 @@ _GRAPH_FILES = [stem + suffix for stem in _GRAPHS for suffix in _SUFFIXES]
 _TOKEN_FILES = ("vocab.txt", "tokens.txt")  # onnx-asr's name, and sherpa-onnx's.
 _MEL_COUNTS = (80, 128)
 _MAX_PARAMETERS = 500_000_000  # One ONNX file holds 2 GB.
-_SHERPA_LOADERS = {"ctc": "from_nemo_ctc", "rnnt": "from_transducer"}
+_SHERPA_LOADERS = {"ctc": "from_omnilingual_asr_ctc and model-samples.onnx", "rnnt": "from_transducer"}
 
 
 def export_onnx(

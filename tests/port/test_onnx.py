@@ -128,6 +128,9 @@ def hybrid(tmp_path_factory):
     for parameter in model.transducer.parameters():
         parameter.data.normal_(0, 0.7)
     model.transducer.output.bias.data[pieces.index("<unk>")] = -100  # Each program spells it its own way.
+    # Otherwise one piece would win on nearly every frame.
+    model.ctc_head.bias.data = -model.ctc_head.weight.data @ encode(model, [noise(30_000)]).frames[0].mean(0)
+    model.ctc_head.bias.data[pieces.index("<unk>")] = -100
     folder = tmp_path_factory.mktemp("hybrid")
     save_model(model, folder)
     return exported(folder, folder / "onnx")
@@ -182,12 +185,11 @@ def test_a_transducer_keeps_its_wer_on_the_programs_own_features(kriti, shared, 
     texts = [row["text"] for row in read_jsonl(shared / "data/slr43/test.jsonl")]
     upstream = score(texts, [row["rnnt"] for row in rows]).wer
     assert score(texts, [loaded.recognize(clip) for clip in slr43_test_audio]).wer < upstream + 1
-    transcripts = by_sherpa(sherpa_transducer(folder), slr43_test_audio)
-    assert score(texts, transcripts).wer < upstream + 1
-    # Uncorrected, sherpa-onnx's features change over a quarter of the characters.
-    assert score([row["rnnt"] for row in rows], transcripts).cer < 20
-    in_int8 = by_sherpa(sherpa_transducer(folder, suffix=".int8.onnx"), slr43_test_audio[:20])
-    assert score(transcripts[:20], in_int8).cer < 8
+    for suffix in (".onnx", ".int8.onnx"):
+        transcripts = by_sherpa(sherpa_transducer(folder, suffix=suffix), slr43_test_audio)
+        assert score(texts, transcripts).wer < upstream + 1
+        # Uncorrected, sherpa-onnx's features change over a quarter of the characters.
+        assert score([row["rnnt"] for row in rows], transcripts).cer < 20
 
 
 def test_a_hybrid_keeps_its_default_head(hybrid):
@@ -233,7 +235,7 @@ def test_sherpas_features_give_the_same_in_any_batch(hybrid, monkeypatch, name):
 def test_the_last_frame_is_moved_to_where_sherpa_reads_it(hybrid, monkeypatch):
     model, folder = hybrid
     log_mels, lengths = unnormalised(
-        model, [noise(160 * (40 + seed), seed) for seed in range(24)], monkeypatch
+        model, [noise(160 * (200 + seed), seed) for seed in range(12)], monkeypatch
     )
     found = run_graph(folder / "model.onnx", log_mels, lengths).argmax(-1)
     with torch.no_grad():
@@ -251,11 +253,11 @@ def test_the_last_frame_is_moved_to_where_sherpa_reads_it(hybrid, monkeypatch):
 
 
 def test_frames_that_are_5_ms_late_are_moved_back(slr43_test_audio, monkeypatch):
-    model, clip = tiny_model(), slr43_test_audio[0]
+    model, clip = tiny_model(), slr43_test_audio[0][: 160 * 300 + 80]
     ours, _ = model.frontend(*pad([torch.from_numpy(clip)], model.device))
     late, lengths = unnormalised(model, [clip[80:]], monkeypatch)
     corrected, *_ = Features(4)(late.mT, lengths, torch.eye(80))
-    before, after = ((each - ours[:, : lengths[0]]).std() for each in (standardise(late, lengths), corrected))
+    before, after = ((each - ours)[:, : lengths[0]].std() for each in (standardise(late, lengths), corrected))
     assert after < 0.65 * before
 
 
