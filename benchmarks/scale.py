@@ -48,7 +48,6 @@ WITH_A_MODEL = {
     "`transcribe`": "transcribe model {clip} -o clip.txt",
     "`align`": "align model {clip} clip.txt -o aligned.jsonl",
     "`search`": "search model {clip} --words clip.txt",
-    "`export`": "export model onnx",
 }
 # The kernel counts a parent's memory in its child's peak, so each command is started by a small process.
 MEASURE = """
