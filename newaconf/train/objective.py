@@ -33,22 +33,19 @@ class Objective:
         """Get ready, and return the hashes by which a run knows that its objective is the same as before."""
         return {**processes.on_first(lambda: code_hashes("task", self._make_task))} if self._make_task else {}
 
-    def task(self, model: AcousticModel, config: TrainConfig, changes: ModelChanges | None) -> Task:
-        """Return the task for `model`, once the user's `changes` have been made to that."""
+    def task(
+        self, model: AcousticModel, config: TrainConfig, changes: ModelChanges | None
+    ) -> tuple[Task, dict[str, object]]:
+        """Return the task for `model` with the user's `changes`, and any further hash that identifies it."""
         classes = {name: type(module) for name, module in model.named_modules()}
         task = self._task_for(changes.applied_to(model) if changes else model, config)
         require(isinstance(task, Task), f"{_HOW_TO_GIVE}. It gave a {type(task).__name__}.")
         task.is_customised = bool(self._make_task or (changes and changes.modules))
+        # This comes before the check, which runs the model, since a hook may leave what it sees on the task.
+        hashes = _attribute_hashes(task) if self._make_task else {}
         if task.is_customised:
             check_changed_model(task, classes, changes)
-        return task
-
-    def attribute_hashes(self, task: Task) -> dict[str, object]:
-        """Return a hash of what a user's task has set on itself, which may come from a file."""
-        if not self._make_task:
-            return {}
-        attributes = {key: value for key, value in own_attributes(task).items() if key not in _OUR_ATTRIBUTES}
-        return {TASK_ATTRIBUTES: code_hashes(TASK_ATTRIBUTES, (attributes, task._buffers))[TASK_ATTRIBUTES]}
+        return task, hashes
 
     def add_clips(self, task: Task, data: TrainingData, manifests: Manifests, deadline: float) -> bool:
         """Add the objective's own clips to `data`. Return False if the time runs out first."""
@@ -56,3 +53,9 @@ class Objective:
 
     def _task_for(self, model: AcousticModel, config: TrainConfig) -> Task:
         return (self._make_task or default_task)(model, config)
+
+
+def _attribute_hashes(task: Task) -> dict[str, object]:
+    """Return a hash of what a user's task has set on itself, which may come from a file."""
+    attributes = {key: value for key, value in own_attributes(task).items() if key not in _OUR_ATTRIBUTES}
+    return {TASK_ATTRIBUTES: code_hashes(TASK_ATTRIBUTES, (attributes, task._buffers))[TASK_ATTRIBUTES]}

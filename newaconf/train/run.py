@@ -232,9 +232,8 @@ def _run(request: _Request, processes: Processes) -> RunSummary:
     texts = [*(utterance.text for utterance in manifests.train), *objective.texts]
     wanted = RunIdentity(config, defaults, inputs)
     model, identity = _starting_point(wanted, folder.read_identity(), texts, pretrained, request.tokenizer)
-    task = objective.task(model, identity.config, changes)
-    attributes = processes.on_first(lambda: objective.attribute_hashes(task))
-    identity = replace(identity, inputs={**identity.inputs, **attributes})
+    task, hashes = objective.task(model, identity.config, changes)
+    identity = replace(identity, inputs={**identity.inputs, **processes.on_first(lambda: hashes)})
     baseline = baseline_task(task, pretrained)
     reopen_baseline = None
     if source and baseline:

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import os
 import subprocess
 import sys
 from contextlib import nullcontext
@@ -112,6 +113,17 @@ def test_a_value_that_a_task_reads_from_a_file_is_part_of_the_run(finetune, work
         (work / "weight").write_text(text)
         with outcome:
             finetune("epochs=1", task=lambda *given: Pulled(*given, float((work / "weight").read_text())))
+
+
+def test_what_a_tasks_hook_leaves_on_it_is_no_part_of_the_run(finetune, monkeypatch):
+    class Watching(CtcTask):
+        def __init__(self, model, config):
+            super().__init__(model, config)
+            model.encoder.register_forward_hook(lambda *_: setattr(self, "seen", os.environ["SEEN"]))
+
+    for seen in ("on one machine", "on another"):
+        monkeypatch.setenv("SEEN", seen)
+        assert finetune("epochs=1", task=Watching).finished
 
 
 CELL = """
