@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from importlib.resources import files
-from pathlib import PureWindowsPath
+from pathlib import Path
 from typing import Any
 
 from jinja2 import Template
@@ -89,7 +89,8 @@ class Site:
         upload = form.get("file")
         if not isinstance(upload, UploadFile):
             raise Refusal(400, "Send the recording itself, as the field 'file' of a multipart form.", "file")
-        name = PureWindowsPath(upload.filename or "").name or "recording"  # It takes both kinds of slash.
+        # The page also sends the name by itself, since a browser alters the quotes in a file's name.
+        name = Path(str(form.get("name") or upload.filename or "")).name or "recording"
         if not upload.size:
             raise Refusal(400, f"{name}: the file is empty", "file")
         if upload.size > self.max_megabytes * MEGABYTE:

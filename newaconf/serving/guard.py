@@ -13,8 +13,9 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from newaconf.audio import AudioError
 from newaconf.serving.worker import Stopped
-from newaconf.utils.errors import UserError, first_line
+from newaconf.utils.errors import first_line
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +52,7 @@ def as_refusal(error: BaseException) -> Refusal:
             return error
         case HTTPException():
             return Refusal(error.status_code, error.detail)
-        case UserError():
+        case AudioError():
             return Refusal(400, str(error), "file")
         case Stopped() | ClientDisconnect():
             return Refusal(503, "The server was stopped.")
@@ -70,12 +71,14 @@ def error_response(error: BaseException) -> JSONResponse:
 class Guard:
     """ASGI middleware. The server answers to its addresses, localhost, `host` and the public `names`.
 
+    A name may have a port, or be a whole URL.
     Each request gets an exit stack, `request.state.cleanup`, which closes once it is answered or abandoned.
     """
 
     def __init__(self, app: ASGIApp, host: str, names: Collection[str], max_megabytes: float) -> None:
-        self._app, self._host, self._max_megabytes = app, host.lower(), max_megabytes
-        self._names = {name.lower() for name in names}
+        self._app, self._max_megabytes = app, max_megabytes
+        self._sites = {name.lower().rpartition("//")[2].partition("/")[0] for name in names}
+        self._names = {"localhost", host.lower(), *map(_without_port, self._sites)}
         self._uploads = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -102,10 +105,10 @@ class Guard:
 
     def _check_site(self, host: str, origin: str | None) -> None:
         """Any site in a browser can post to this machine, or point its own name at it (DNS rebinding)."""
-        name = _name_in(f"//{host}")
-        if name not in ("localhost", self._host, *self._names) and not _is_address(name):
+        name = _without_port(host)
+        if name not in self._names and not _is_address(name):
             raise Refusal(403, f"This server does not answer to '{name}'. Start it with --allow-host {name}.")
-        own = (f"{scheme}://{each}" for scheme in ("http", "https") for each in (host, *self._names))
+        own = (f"{scheme}://{each}" for scheme in ("http", "https") for each in (host, *self._sites))
         if origin is not None and origin not in own:  # A proxy may have put another name in `host`.
             raise Refusal(403, "This server does not answer the pages of other sites.")
 
@@ -131,9 +134,9 @@ class Guard:
         return bounded
 
 
-def _name_in(url: str) -> str:
+def _without_port(host: str) -> str:
     with suppress(ValueError):
-        return urlsplit(url).hostname or ""
+        return urlsplit(f"//{host}").hostname or ""
     return ""
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import soundfile
 
-from newaconf.audio import Clip, Samples
+from newaconf.audio import Samples
 from newaconf.audio.segmentation import Window, read_windows
 from newaconf.formats import Segment, to_eaf, to_srt
 from newaconf.serving.worker import Result
@@ -24,7 +24,7 @@ def page_messages(result: Result) -> list[dict[str, Any]]:
     """A message for each segment, and a last one with the files."""
     segments = result.transcript.segments
     windows = [Window(each.start, each.start, each.end, each.end) for each in segments]
-    sounds = track(read_windows(Clip(result.path), _SOUND_RATE, windows), "Preparing playback", len(windows))
+    sounds = track(read_windows(result.recording, _SOUND_RATE, windows), "Preparing playback", len(windows))
     messages = [{"segment": _segment(*each)} for each in zip(segments, sounds, strict=True)]
     return [*messages, {"done": {"files": _files(result), "warnings": result.warnings}}]
 
@@ -39,7 +39,7 @@ def _segment(segment: Segment, samples: Samples) -> dict[str, Any]:
 
 
 def _files(result: Result) -> dict[str, dict[str, str]]:
-    segments, recording = result.transcript.segments, Path("/", result.name)
+    segments, recording = result.transcript.segments, Path("/", result.recording.name)
     eaf = to_eaf(segments, recording, "/")  # With both in the root folder, the link is the name alone.
     contents = {".txt": result.transcript.to_text(), ".srt": to_srt(segments), ".eaf": eaf}
     return {suffix: {"name": recording.stem + suffix, "content": text} for suffix, text in contents.items()}

@@ -10,12 +10,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
 from ipaddress import ip_address
-from pathlib import Path
 from typing import Any, Self
 
+from newaconf.audio import Clip
 from newaconf.decode import Transcript
 from newaconf.diarisation import INSTALL_ENCODER, voice_encoder_at_hand
-from newaconf.inference import Lm, Recognizer, Words, as_recognizer
+from newaconf.inference import Lm, Recognizer, Words, as_recognizer, lm_path
 from newaconf.model import CtcModel, Head, PrecisionSetting
 from newaconf.serving.worker import Transcribe, Worker
 from newaconf.text import Script, check_script
@@ -103,16 +103,16 @@ class Server:
 def _transcriber(
     asr: Recognizer, head: Head | None, lm: Lm, words: Words | None, script: Script | None
 ) -> Transcribe:
-    """A wrong option is refused here, and not at the first request."""
-    decoding: dict[str, Any] = {"head": head, "lm": lm}
-    if words is not None:
-        decoding = {"search": asr.beam_search(lm, words=words, head=head)}
+    """Files are read here, once, and a wrong option is refused here, and not at the first request."""
+    is_greedy = words is None and lm_path(asr.model, lm) is None
+    search = None if is_greedy else asr.beam_search(lm, words=words, head=head)
+    decoding: dict[str, Any] = {"head": head, "lm": False, "search": search}
     asr.transcribe([], **decoding)
     if script:
         check_script(script)
 
-    def transcribe(path: Path, speakers: str | None) -> Transcript:
-        transcript = asr.transcribe(path, speakers=speakers, **decoding)
+    def transcribe(recording: Clip, speakers: str | None) -> Transcript:
+        transcript = asr.transcribe(recording, speakers=speakers, **decoding)
         return transcript.in_script(script) if script else transcript
 
     return transcribe

@@ -6,22 +6,27 @@ needed does not grow with their number.
 
 import logging
 import shutil
+import tempfile
+import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, BinaryIO, NamedTuple
 
-from newaconf.audio import AudioError, Clip, TooLong, is_named_as_audio, stream_audio
+from filelock import FileLock
+
+from newaconf.audio import AudioError, Clip, TooLong, Transient, is_named_as_audio, stream_audio
 from newaconf.decode import Transcript
+from newaconf.utils.files import exclusive
 from newaconf.utils.progress import watching
 
-Transcribe = Callable[[Path, str | None], Transcript]  # From a recording and its number of speakers.
+Transcribe = Callable[[Clip, str | None], Transcript]  # From a recording and its number of speakers.
 
 _MEASURING_RATE = 4000
+_FOLDER_PREFIX = "newaconf-upload-"
 
 
 class Stopped(Exception):
@@ -29,12 +34,11 @@ class Stopped(Exception):
 
 
 class Result(NamedTuple):
-    """A transcript, and the recording that it is of. `name` is the user's, and `path` is soon deleted."""
+    """A transcript, and the recording that it is of, which has the user's name and is soon deleted."""
 
     transcript: Transcript
     warnings: list[str]
-    name: str
-    path: Path
+    recording: Clip
     seconds: float
 
 
@@ -62,6 +66,7 @@ class Worker:
         self._thread = ThreadPoolExecutor(1)
         self._jobs: list[Job] = []
         self._is_closing = False
+        _delete_leftovers()
 
     @contextmanager
     def queued(self, job: Job) -> Iterator[Job]:
@@ -87,32 +92,32 @@ class Worker:
     def _run(self, job: Job) -> Any:
         report = partial(self._report, job)
         report("Reading the recording", 0, None)
-        with TemporaryDirectory(prefix="newaconf-upload-") as folder, watching(report):
+        with _upload_folder() as folder, watching(report):
             # A format without a header is known only by its suffix.
             suffix = Path(job.name).suffix if is_named_as_audio(Path(job.name)) else ""
-            path = Path(folder, f"recording{suffix}")
-            with job.upload, path.open("wb") as copy:
+            recording = Clip(folder / f"recording{suffix}", transient=Transient(job.name))
+            with job.upload, recording.path.open("wb") as copy:
                 shutil.copyfileobj(job.upload, copy)
             try:
-                with closing(_Warnings(path, job.name)) as warnings:
-                    job.seconds = self._measure(job, path)
-                    transcript = self._transcribe(path, job.speakers)
-                return job.render(Result(transcript, warnings.messages, job.name, path, job.seconds))
-            except AudioError as error:
-                failure: Exception = type(error)(str(error).replace(str(path), job.name))
-            except Stopped:
-                failure = Stopped()
-        # These are new errors, because the old ones' tracebacks hold the file open and its samples in memory.
+                with closing(_Warnings(job.name)) as warnings:
+                    job.seconds = self._measure(job, recording)
+                    transcript = self._transcribe(recording, job.speakers)
+                return job.render(Result(transcript, warnings.messages, recording, job.seconds))
+            except (AudioError, Stopped) as error:
+                # A new error, because the old one's traceback holds the file open and its samples in memory.
+                failure = type(error)(str(error))
         raise failure
 
-    def _measure(self, job: Job, path: Path) -> float:
+    def _measure(self, job: Job, recording: Clip) -> float:
         """Decode the recording as far as the limit, since a few kilobytes can hold hours of silence."""
         samples = 0
-        for block in stream_audio(Clip(path), _MEASURING_RATE):
+        for block in stream_audio(recording, _MEASURING_RATE):
             samples += len(block)
             self._report(job, job.stage, 0, None)
             if samples > 60 * self.max_minutes * _MEASURING_RATE:
-                raise TooLong(f"{path}: it is longer than {self.max_minutes:g} minutes; cut it into parts")
+                raise TooLong(
+                    f"{job.name}: it is longer than {self.max_minutes:g} minutes; cut it into parts"
+                )
         return samples / _MEASURING_RATE
 
     def _report(self, job: Job, stage: str, count: float, total: float | None) -> None:
@@ -123,18 +128,39 @@ class Worker:
         job.stage, job.share = stage, min(count / total, 1) if total else None
 
 
-class _Warnings(logging.Handler):
-    """Collects what the library logs about the file at `path`, such as that it is cut off."""
+@contextmanager
+def _upload_folder() -> Iterator[Path]:
+    """A private folder for one job. The lock beside it tells other servers that it is in use."""
+    folder = Path(tempfile.gettempdir(), _FOLDER_PREFIX + uuid.uuid4().hex)
+    with exclusive(folder.with_suffix(".lock"), folder):
+        folder.mkdir(0o700)
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder)
 
-    def __init__(self, path: Path, name: str) -> None:
+
+def _delete_leftovers() -> None:
+    """Delete the upload of any server that was killed, which freed its lock."""
+    for folder in Path(tempfile.gettempdir()).glob(_FOLDER_PREFIX + "[0-9a-f]" * 32):
+        lock = folder.with_suffix(".lock")
+        with suppress(OSError), FileLock(lock, blocking=False, fallback_to_soft=False):
+            shutil.rmtree(folder, ignore_errors=True)
+            lock.unlink()
+
+
+class _Warnings(logging.Handler):
+    """Collects what the library logs about the recording `name`, such as that it is cut off."""
+
+    def __init__(self, name: str) -> None:
         super().__init__(logging.WARNING)
         self.messages: list[str] = []
-        self._path, self._shown = str(path), name
+        self._start = f"{name}: "
         logging.getLogger("newaconf").addHandler(self)
 
     def emit(self, record: logging.LogRecord) -> None:
-        if self._path in (message := record.getMessage()):
-            self.messages.append(message.replace(self._path, self._shown))
+        if (message := record.getMessage()).startswith(self._start):
+            self.messages.append(message)
 
     def close(self) -> None:
         logging.getLogger("newaconf").removeHandler(self)

@@ -30,7 +30,7 @@ def talk(shared, slr43_test_audio, tmp_path_factory):
     """A woman and a man take turns, in a format that no browser plays."""
     man = min((shared / "data/librispeech/test-other/1688").rglob("*.flac"))
     turns = [slr43_test_audio[0], read_audio(Clip(man, duration=5), RATE), slr43_test_audio[1]]
-    path = tmp_path_factory.mktemp("talk") / "खँ & <b>1.aiff"
+    path = tmp_path_factory.mktemp("talk") / '1: खँ & <b> "a"; c\\d.aiff'
     soundfile.write(path, np.concatenate([np.pad(turn, RATE) for turn in turns]), RATE)
     return path
 

@@ -139,3 +139,7 @@ def test_options_and_the_models_own_language_model_work_as_in_transcribe(cli, tm
         assert cli("serve", "model", "--port", 0, *options.split()).status == 0
         assert texts[-1] == cli("transcribe", "model", clip, *options.split()).out
     assert len(set(texts)) == 5
+
+    with Server("model", port=0, lm="other.arpa") as server, official(server.url) as client:
+        (tmp_path / "other.arpa").unlink()  # It was read at the start.
+        assert client.audio.transcriptions.create(file=clip, model="any", response_format="text") == texts[2]

@@ -33,6 +33,7 @@ DROP = """([name, text]) => {
     dataTransfer.items.add(new File([text], name));
     document.body.dispatchEvent(new DragEvent("drop", { dataTransfer, bubbles: true, cancelable: true }));
 }"""
+ASKS_BEFORE_CLOSING = '!dispatchEvent(new Event("beforeunload", { cancelable: true }))'
 expect.set_options(timeout=1000 * PATIENCE)
 
 
@@ -103,9 +104,11 @@ def test_a_conversation_is_read_heard_and_downloaded(page, server, asr, talk, tm
     page.evaluate("heard.playbackRate = 8")
     expect(page.locator(".playing")).to_have_count(0)
 
+    assert page.evaluate(ASKS_BEFORE_CLOSING)
     for name, format in (("Text", "text"), ("SRT", "srt")):
         written = newaconf.transcribe(asr, talk, format=format, speakers=2).text
         assert download(page, name, tmp_path).read_text("utf-8") == written
+    assert not page.evaluate(ASKS_BEFORE_CLOSING)
     eaf = pympi.Eaf(str(download(page, "ELAN", tmp_path)))
     (link,) = eaf.media_descriptors
     assert (link["RELATIVE_MEDIA_URL"], link["MEDIA_URL"]) == (f"./{talk.name}", f"file:///{talk.name}")

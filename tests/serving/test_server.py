@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -11,6 +12,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -21,6 +23,7 @@ from newaconf.diarisation import encoder
 from newaconf.model import save_model
 from newaconf.serving import Server, guard
 from newaconf.serving import server as starting
+from newaconf.utils.errors import UserError
 from tests.helpers import RATE, bursts, python_blocks, tiny_model
 from tests.serving.clients import API, FORM, PAGE, ask, connect, form, page_messages, send, wait_until
 
@@ -108,6 +111,22 @@ def test_uploads_are_deleted_whatever_becomes_of_them(server, talk, uploads):
     assert list(uploads.iterdir()) == []
 
 
+def test_a_server_that_starts_deletes_what_a_killed_one_left_and_nothing_else(held, uploads, tmp_path):
+    with Server(held.asr, port=0) as server:
+        connection = send(server.url, API, form(held.recording.read_bytes()))
+        wait_until(held.waiting.is_set)
+        killed = shutil.copytree(uploads, tmp_path / "killed")  # The same files, which no process has locked.
+        in_use = sorted(uploads.rglob("*"))
+        Server(held.asr, port=0).close()
+        assert sorted(uploads.rglob("*")) == in_use != []
+        held.go.set()
+        assert connection.getresponse().status == 200
+    shutil.copytree(killed, uploads, dirs_exist_ok=True)
+    (other := uploads / "newaconf-upload-notes").mkdir()
+    Server(held.asr, port=0).close()
+    assert list(uploads.iterdir()) == [other]
+
+
 def test_too_large_a_body_is_refused_before_it_has_been_sent(server):
     with begin_upload(server.url, Content_Length=10**10) as connection:
         assert connection.getresponse().status == 413
@@ -143,16 +162,17 @@ def test_a_broken_form_gets_an_error(server, body):
     assert (status, json.loads(answer)["error"]["type"]) == (400, "invalid_request_error")
 
 
-def test_a_fault_is_logged_and_not_shown_and_the_server_goes_on(server, asr, talk, monkeypatch, caplog):
+@pytest.mark.parametrize("kind", [OSError, UserError])
+def test_a_fault_is_logged_and_not_shown_and_the_server_goes_on(kind, server, asr, talk, monkeypatch, caplog):
     with monkeypatch.context() as patch:
-        patch.setattr(asr.model, "encode", lambda *_: open("/no/such/place"))  # noqa: PTH123, SIM115
+        patch.setattr(asr.model, "encode", Mock(side_effect=kind("/no/such/place")))
         status, body = ask(server.url, API, form(talk.read_bytes()))
     assert (status, "such" in body, "/no/such/place" in caplog.text) == (500, False, True)
     assert ask(server.url, API, form(talk.read_bytes()))[0] == 200
 
 
 def test_only_its_own_names_and_pages_are_answered(asr):
-    with Server(asr, port=0, allow_hosts="speech.example") as server:
+    with Server(asr, port=0, allow_hosts=["speech.example", "https://Proxy.example:8443/"]) as server:
         port = int(server.url.rpartition(":")[2])
         for headers, is_answered in (
             ({"Origin": server.url}, True),
@@ -161,6 +181,8 @@ def test_only_its_own_names_and_pages_are_answered(asr):
             ({"Host": "speech.example", "Origin": "https://speech.example"}, True),
             ({"Origin": "https://speech.example"}, True),
             ({"Host": f"other.example:{port}", "Origin": f"http://other.example:{port}"}, False),
+            ({"Host": "proxy.example", "Origin": "https://proxy.example:8443"}, True),
+            ({"Origin": "https://proxy.example:8444"}, False),
             ({"Host": "localhost.other.example"}, False),
             ({"Host": "["}, False),
             ({"Origin": "https://other.example"}, False),
@@ -223,7 +245,7 @@ def test_it_connects_to_nothing_even_without_the_voice_encoder(has_encoder, asr,
     assert ("pip install --no-deps resemblyzer" in caplog.text) != has_encoder
 
 
-def test_the_page_is_told_of_a_recording_that_is_cut_off_or_silent(server, tmp_path):
+def test_the_page_is_told_of_a_recording_that_is_cut_off_or_silent(server, tmp_path, caplog):
     for samples, warning in (
         (bursts(3 * RATE), "the file is cut off"),
         (np.zeros(3 * RATE), "no speech was"),
@@ -231,6 +253,7 @@ def test_the_page_is_told_of_a_recording_that_is_cut_off_or_silent(server, tmp_p
         soundfile.write(tmp_path / "a.wav", samples, RATE)
         messages = page_messages(server.url, (tmp_path / "a.wav").read_bytes()[:-9000], "C:\\mine\\b.wav")
         assert messages[-1]["done"]["warnings"][-1].startswith(f"b.wav: {warning}")
+        assert caplog.messages[-1].startswith(f"b.wav: {warning}")
 
 
 def test_the_python_of_the_guide_runs(tmp_path, monkeypatch, capsys):

@@ -7,6 +7,7 @@ const $ = (id) => document.getElementById(id);
 const player = new Audio();
 let recording = null; // The file to transcribe.
 let isUnsaved = false; // It came from the microphone, and exists nowhere else.
+let isUndownloaded = false; // The transcript exists only in this page.
 let recorder = null;
 let request = null; // Aborts the transcription in hand.
 const resultUrls = [];
@@ -121,6 +122,7 @@ async function asWav(blob) {
 
 async function transcribe() {
   const body = new FormData($("form"));
+  body.set("name", recording.name);
   body.set("file", recording);
   request = new AbortController();
   showError("");
@@ -199,6 +201,7 @@ function showResult(segments, { files, warnings }) {
   );
   $("legend").hidden = $("downloads").hidden = !segments.length;
   $("result").hidden = false;
+  isUndownloaded = segments.length > 0;
   $("title").focus();
 }
 
@@ -228,6 +231,7 @@ function markPlaying(line) {
 player.onpause = () => player.paused && markPlaying(null);
 $("record").onclick = () => (recorder ? recorder.stop() : record());
 $("keep").onclick = () => void (isUnsaved = false);
+for (const link of $("downloads").querySelectorAll("a")) link.onclick = () => void (isUndownloaded = false);
 $("choose").onclick = () => $("file").click();
 $("file").onchange = () => {
   chooseFiles([...$("file").files]);
@@ -244,5 +248,5 @@ document.ondragover = document.ondragleave = document.ondrop = (event) => {
   if (event.type === "drop") chooseFiles(event.dataTransfer.files);
 };
 window.onbeforeunload = (event) => {
-  if (request || recorder || isUnsaved) event.preventDefault();
+  if (request || recorder || isUnsaved || isUndownloaded) event.preventDefault();
 };
