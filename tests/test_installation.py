@@ -44,6 +44,7 @@ ON_THE_FLOORS = (
     "tests/lm/test_cache.py",
     "tests/model/test_cpu_kernels.py",
     "tests/model/test_hub_ctc.py",
+    "tests/model/test_precision.py::test_the_fused_activation_is_torchs_silu_rounded_to_the_nearest_byte",
     "tests/model/test_w2v_bert.py",
     "tests/model/test_whisper.py",
     "tests/plot",

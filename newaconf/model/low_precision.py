@@ -94,7 +94,13 @@ def can_fuse(norm: nn.LayerNorm, *linears: Linear) -> bool:
     """Whether `int8_feed_forward` may stand for these layers now."""
     if current_precision() != "int8" or not is_plain(norm, nn.LayerNorm) or norm.bias is None:
         return False
-    return all(is_plain(layer, Linear) and layer.bias is not None for layer in linears)
+    # The compiled loop checks no bounds, and reads a float32 of the bias for each output.
+    return all(
+        is_plain(layer, Linear)
+        and layer.bias is not None
+        and (layer.bias.shape, layer.bias.dtype) == (layer.weight.shape[:1], torch.float32)
+        for layer in linears
+    )
 
 
 def int8_feed_forward(x: Tensor, norm: nn.LayerNorm, expand: Linear, output: Linear) -> Tensor:
@@ -115,7 +121,7 @@ def int8_feed_forward(x: Tensor, norm: nn.LayerNorm, expand: Linear, output: Lin
     hidden = torch.empty_like(sums, dtype=torch.uint8)
     arrays = sums.numpy(), expand.bias.numpy(force=True)
     _kernels().round_activated_rows(*arrays, _MAX_INPUT, _INPUT_ZERO_POINT, hidden.numpy(), peaks.numpy())
-    return _int8_product(hidden, peaks, [output]).view(*x.shape[:-1], -1)
+    return _int8_product(hidden, peaks, [output]).view(*x.shape[:-1], len(output.weight))
 
 
 def _can_join(layers: Sequence[Linear]) -> bool:
@@ -191,7 +197,7 @@ def _kernels() -> ModuleType:
 
 @cache
 def int8_works() -> bool:
-    """Whether the operators, which any release of torch may change, still give the right products."""
+    """Whether the operators, which any release of torch may change, and numba give the right products."""
     linear, conv = Linear(32, 16, device="meta"), nn.Conv2d(16, 16, 3, device="meta")
     for layer in linear, conv:  # Random weights would disturb a seeded run.
         layer.weight, layer.bias = nn.Parameter(_waves(layer.weight.shape)), nn.Parameter(_waves([16]))
@@ -203,9 +209,9 @@ def int8_works() -> bool:
         if all((ours - real).norm() < 0.1 * real.norm() for ours, real in zip(found, exact, strict=True)):
             return True
         reason = "its products are wrong"
-    except (AttributeError, RuntimeError, TypeError) as error:
+    except Exception as error:  # For one, numba does not load beside a numpy that is newer than it knows.
         reason = first_line(error)
-    logger.warning("torch %s cannot multiply in 8 bits here: %s", torch.__version__, reason)
+    logger.warning("Cannot multiply in 8 bits here, with torch %s: %s", torch.__version__, reason)
     return False
 
 

@@ -24,7 +24,7 @@ def choose_precision(model: AcousticModel, setting: PrecisionSetting) -> Precisi
     if setting == "int8":
         is_x86 = HAS_INT8 and model.device.type == "cpu"
         require(is_x86, "The precision int8 needs --device cpu and an x86 processor. Use auto, fp32 or bf16.")
-        require(int8_works(), "The precision int8 does not work in this version of torch. Use fp32.")
+        require(int8_works(), "The precision int8 does not work in this version of torch or numba. Use fp32.")
     return setting
 
 

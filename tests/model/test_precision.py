@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -168,6 +169,30 @@ def test_auto_is_fp32_if_torch_has_changed_an_operator(monkeypatch, caplog, oper
         int8_works.cache_clear()
     assert "8 bits" in caplog.text
     assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_auto_is_fp32_if_numba_does_not_load(monkeypatch, caplog):
+    monkeypatch.delattr("newaconf.model.int8_kernels")
+    monkeypatch.delitem(sys.modules, "newaconf.model.int8_kernels")
+    monkeypatch.delitem(sys.modules, "newaconf.utils.compiling")
+    monkeypatch.setitem(sys.modules, "numba", None)
+    int8_works.cache_clear()
+    try:
+        assert Recognizer(tiny_model(width=192, layers=1), "cpu").precision == "fp32"
+    finally:
+        int8_works.cache_clear()
+    assert "numba" in caplog.text
+
+
+@pytest.mark.parametrize("bias", [torch.ones(1), torch.ones(128).half(), torch.randn(256)[::2]])
+@torch.no_grad()
+def test_an_unusual_bias_is_read_as_torch_reads_it(bias):
+    block, x = FeedForward(64, 2).eval(), torch.randn(20, 64)
+    block.expand.bias = nn.Parameter(bias.float())
+    expected = block(x)
+    block.expand.bias = nn.Parameter(bias)
+    assert_near(run_in("int8", block, x), expected, 0.03)
+    assert run_in("int8", block, x[None, :0]).shape == (1, 0, 64)
 
 
 @torch.no_grad()
