@@ -67,6 +67,10 @@ def confusions(
     if isinstance(analysis, str | os.PathLike):
         analysis = analyze(analysis)
     given = analysis.confusions if isinstance(analysis, Analysis) else analysis
+    require(
+        isinstance(given, Mapping) and all(isinstance(pair, tuple) and len(pair) == 2 for pair in given),
+        "Give what `analyze` returned, a file of transcripts, or counts by (reference, hypothesis).",
+    )
     counts = Counter({TokenPair(*pair): count for pair, count in given.items()})
     shown = [(pair, count) for pair, count in counts.most_common() if pair.edit in edits][:top]
     rows = [(_legible(pair.reference), _legible(pair.hypothesis)) for pair, _ in shown]

@@ -41,6 +41,8 @@ Run = StrPath | _Trained | _Rows
 
 _LABELS = {
     "loss": "Training loss",
+    "loss_ctc": "CTC loss",
+    "loss_rnnt": "RNN-T loss",
     "dev_cer": "Dev CER (%)",
     "dev_wer": "Dev WER (%)",
     "dev_ctc_cer": "Dev CER of CTC (%)",
@@ -79,7 +81,7 @@ def training_curves(
         require(key in known or not known, f"No run has the metric '{key}'. {suggest(key, known)}")
     values = {key: [_column(rows, key, name) for name, rows in named.items()] for key in (x, *metrics)}
     names = [name for name in named if name]
-    labels = {key: _LABELS.get(key) or key.replace("_", " ").capitalize() for key in values}
+    labels = {key: _label(key) for key in values}
     styles = text_styles([*names, *labels.values()])
 
     width = width or (COLUMN_INCHES if len(metrics) == 1 else PAGE_INCHES)
@@ -94,7 +96,7 @@ def training_curves(
         require(len(panels) == len(metrics), f"Give one Axes for each of the metrics: {', '.join(metrics)}.")
 
     for axes, key in zip(panels, metrics, strict=True):
-        _draw_panel(axes, values[x], values[key], may_be_log=key.endswith("loss"))
+        _draw_panel(axes, values[x], values[key], may_be_log="loss" in key.split("_"))
         axes.set_xlabel(labels[x], **styles[labels[x]])
         axes.set_ylabel(labels[key], **styles[labels[key]])
     figure = figure_of(panels[0])
@@ -108,6 +110,12 @@ def training_curves(
         for text, name in zip(legend.get_texts(), names, strict=True):
             text.set(**styles[name])
     return figure
+
+
+def _label(key: str) -> str:
+    """Training records each term of the loss as `loss_<name>`."""
+    words = f"{key.removeprefix('loss_')} loss" if key.startswith("loss_") else key
+    return _LABELS.get(key) or words.replace("_", " ").capitalize()
 
 
 def _draw_panel(axes: Axes, xs: list[list[float]], ys: list[list[float]], *, may_be_log: bool) -> None:

@@ -140,6 +140,13 @@ def test_runs_are_compared_under_the_names_by_which_they_differ(runs):
     assert cer.lines[0].get_linestyle() != cer.lines[1].get_linestyle()
 
 
+def test_the_terms_of_a_loss_are_named_and_scaled_as_losses():
+    rows = [{"epoch": epoch, "loss_ctc": 100.0**-epoch, "loss_my_own": 1.0} for epoch in (1, 2)]
+    panels = plot.training_curves(rows, ["loss_ctc", "loss_my_own"]).axes
+    found = [(each.get_ylabel(), each.get_yscale()) for each in panels]
+    assert found == [("CTC loss", "log"), ("My own loss", "linear")]
+
+
 def test_curves_go_into_given_axes(runs):
     axes = Figure().subplots()
     plot.training_curves({"Mine": runs[0] / "metrics.jsonl"}, "dev_wer", ax=axes)
@@ -179,6 +186,8 @@ def test_confusions_are_those_of_the_analysis_with_the_commonest_on_top(tmp_path
         (lambda runs: plot.training_curves(runs, ax=Figure().subplots()), "one Axes for each"),
         (lambda runs: plot.training_curves([{"epoch": 1, "loss": "1,5"}], "loss"), "not a number"),
         (lambda runs: plot.confusions({}, edits="deletion"), "Did you mean 'deleted'"),
+        (lambda runs: plot.confusions([Transcript("a")]), "what `analyze` returned"),
+        (lambda runs: plot.confusions({"ab": 3}), "counts by"),
         (lambda runs: plot.confusions({}, width=600), "in inches"),
     ],
 )
