@@ -184,6 +184,11 @@ def to_samples(array: ArrayLike, rate: int, sample_rate: int, max_seconds: float
     if values.dtype == np.uint8:
         samples = samples / np.float32(128) - np.float32(1)
     elif values.dtype.kind == "i":
+        # A list of Python's integers becomes such an array. Taken as 64-bit PCM, it would pass for silence.
+        if values.itemsize == 8 and 0 < np.abs(samples).max() <= 2**31:
+            raise AudioError(
+                "these integers do not fill 64 bits; give their real type, as in astype('int16')"
+            )
         samples /= 2.0 ** (8 * values.itemsize - 1)
     if samples.ndim == 2:
         samples = downmix(samples.T if len(samples) <= samples.shape[1] else samples)

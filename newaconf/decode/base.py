@@ -124,9 +124,8 @@ class Transcript:
     trained_on: bool = field(default=False, compare=False)  # The model was trained on this clip.
     words: tuple[Word, ...] = field(default=(), compare=False, repr=False)
     segments: tuple[Segment, ...] = field(default=(), compare=False, repr=False)
-    source: InitVar[Source | None] = (
-        None  # It is no field, so `asdict` gives plain values. `replace` keeps it.
-    )
+    # It is no field, so `asdict` gives plain values. `replace`, copies and pickles keep it.
+    source: InitVar[Source | None] = None
 
     def __post_init__(self, source: Source | None) -> None:
         vars(self)["source"] = source

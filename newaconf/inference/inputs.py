@@ -6,11 +6,14 @@ by their keys and methods, so it is never imported.
 """
 
 import io
+import os
+import secrets
 import shutil
+import sys
 import tempfile
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from os import PathLike
 from pathlib import Path
 from typing import IO, Any, NamedTuple, Protocol
@@ -144,18 +147,37 @@ def copy_to_file(content: FileContent, name: str) -> Clip:
     require(not isinstance(stream, io.TextIOBase), f"{name} is open as text. Open it with mode 'rb'.")
     # A few formats, such as GSM, have no header and are known only by their suffix.
     suffix = Path(name).suffix if is_named_as_audio(Path(name)) else ""
-    descriptor, path = tempfile.mkstemp(suffix, "newaconf-")
-    clip = Clip(Path(path), transient=Transient(name))
-    weakref.finalize(clip.transient, clip.path.unlink, missing_ok=True)
+    path, transient = Path(tempfile.gettempdir(), f"newaconf-{secrets.token_hex(8)}{suffix}"), Transient(name)
     try:
-        with open(descriptor, "wb") as copy:  # noqa: PTH123
+        _create_temporary_file(path, transient)
+        with path.open("wb") as copy:
             shutil.copyfileobj(stream, copy)
-    except (OSError, ValueError, TypeError, EOFError) as error:
-        raise AudioError(f"{name}: cannot copy it to {clip.path.parent} ({first_line(error)})") from None
-    if not clip.path.stat().st_size:
+    except Exception as error:  # Each kind of stream has its own, such as a ZIP file's or a download's.
+        raise AudioError(f"{name}: cannot copy it to {path.parent} ({first_line(error)})") from None
+    if not path.stat().st_size:
         cure = "; if it has been read or written already, call seek(0)" if _has_moved(stream) else ""
         raise AudioError(f"{name}: it is empty{cure}")
-    return clip
+    return Clip(path, transient=transient)
+
+
+def _create_temporary_file(path: Path, owner: Transient) -> None:
+    """Make `path` an empty file that only this user can read, and that lasts as long as `owner` does.
+
+    On Linux, `path` is only a link to an open file that has no name. So no audio outlasts a killed process.
+    """
+    weakref.finalize(owner, path.unlink, missing_ok=True)
+    if sys.platform == "linux":
+        with suppress(OSError), ExitStack() as stack:  # Some file systems and sandboxes do not allow it.
+            descriptor = stack.enter_context(tempfile.TemporaryFile(buffering=0)).fileno()
+            link = Path(f"/proc/{os.getpid()}/fd/{descriptor}")
+            # A pool may hold thousands of short clips, and the program needs to open other files too.
+            has_room = descriptor < os.sysconf("SC_OPEN_MAX") // 2
+            if has_room and os.path.samestat(link.stat(), os.fstat(descriptor)):
+                link.open("r+b").close()
+                path.symlink_to(link)
+                weakref.finalize(owner, stack.pop_all().close)
+                return
+    path.touch(0o600, exist_ok=False)
 
 
 def _has_moved(stream: IO[bytes]) -> bool:

@@ -143,7 +143,7 @@ class Recognizer:
         A single clip that cannot be used raises `AudioError`. In a list it gets a transcript with an
         `error`, and the rest go on. `beam_search` explains `words`, and `transcribe_each` the other options.
         """
-        if words is not None:
+        if words is not None:  # They join the search that would be used, which then holds any language model.
             search = self._search(lm, search, head)
             search = with_words(search, words) if search else self.beam_search(False, head=head, words=words)
             lm = None
@@ -185,25 +185,29 @@ class Recognizer:
         `speakers` gives each segment a speaker. It is their number, "auto", "channels", or an RTTM file.
         With `strict`, a clip that cannot be used raises `AudioError`.
         """
-        clips = list_clips(clips, "transcribe_each")
         model, decoder = self.model, self._decoder(head, self._search(lm, search, head), n_best)
+        by_speaker = speakers is not None
+        if by_speaker:
+            require(not n_best, "An n-best list is of a whole clip, so it cannot go with --speakers.")
+
+        # Take the clips as they are needed, each as a file or an array.
+        clips = list_clips(clips, "transcribe_each")
         count, inputs = length_hint(clips) or None, each_input(clips)
         if speakers is not None and not isinstance(speakers, TurnSegmenter):
-            listed = list(inputs) if Speakers.are_listed(speakers) else []
+            listed = list(inputs) if Speakers.are_listed(speakers) else []  # An RTTM is matched to them all.
             speakers = TurnSegmenter(Speakers(speakers, (as_clip(each.audio) for each in listed)))
             inputs = chain(listed, inputs)
         sources: deque[Source] = deque()  # Of the clips that are on their way. They hold no samples.
 
         def read_inputs() -> Iterator[Audio]:
             for each in inputs:
-                sources.append(Source(each.utterance(sample_rate), by_speaker=speakers is not None))
+                sources.append(Source.before_reading(each.utterance(sample_rate), by_speaker=by_speaker))
                 yield each.audio
 
         # Read the clips, and cut their speech into segments. An n-best list needs its clip in one piece.
         if speakers is None:
             segments = (uncut_segments if n_best else speech_segments)(model, read_inputs(), sample_rate)
         else:
-            require(not n_best, "An n-best list is of a whole clip, so it cannot go with --speakers.")
             segments = speakers.segments(model, read_inputs(), sample_rate)
         parts: dict[Turn | None, list[tuple[Window, Transcript]]] = {}  # A long clip spans several pools.
         with progress_bar("Transcribing", count) as advance:

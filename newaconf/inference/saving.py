@@ -1,6 +1,7 @@
 """`Transcript.save` and `Transcript.to_text`, through the documents and the ledger that the command uses."""
 
 import logging
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -8,19 +9,24 @@ from newaconf.audio import AudioError, Clip, is_recording
 from newaconf.data import Utterance
 from newaconf.decode import Transcript
 from newaconf.inference.documents import Document, Request, clip_document
-from newaconf.inference.ledger import IfExists, Ledger
+from newaconf.inference.ledger import IfExists, Ledger, Origin
 from newaconf.utils.errors import require
-from newaconf.utils.files import AlreadyExists, StrPath, check_writable, digest
+from newaconf.utils.files import AlreadyExists, StrPath, check_writable, digest, file_stamp
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Source:
-    """What a transcript was made from, and whether its speakers were told apart."""
+    """What a transcript was made from, whether its speakers were told apart, and its file's `stamp` then."""
 
     utterance: Utterance
     by_speaker: bool
+    stamp: object
+
+    @classmethod
+    def before_reading(cls, utterance: Utterance, *, by_speaker: bool) -> "Source":
+        return cls(utterance, by_speaker, _stamp(utterance.clip))
 
     @property
     def clip(self) -> Clip:
@@ -47,7 +53,9 @@ class Source:
         document, content = self._render(transcript, request)
         # The command knows its own result by the model and the options, and here the transcript stands in.
         method = digest([transcript.to_dict(), request.format, request.timestamps])
-        ledger, origin = Ledger(), document.origins[0]
+        # If the recording has changed since, the command must not take this for a draft of the new one.
+        origin = document.origins[0] if _stamp(self.clip) == self.stamp else Origin([], self.stamp)
+        ledger = Ledger()
         if file.exists() and not overwrite:
             entry, _ = ledger.find(file)
             if not (entry and entry.method == method and origin.matches(entry)):
@@ -68,3 +76,9 @@ class Source:
             raise AudioError(f"There is nothing to write, since the clip failed: {transcript.error}")
         document = clip_document(request, self.utterance)
         return document, document.render([transcript]) or ""
+
+
+def _stamp(clip: Clip) -> object:
+    with suppress(OSError, ValueError):  # The clip fails, or its file is gone.
+        return clip.recording and file_stamp(clip.recording)
+    return None

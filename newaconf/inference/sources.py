@@ -178,9 +178,8 @@ def as_array(audio: Audio, array_rate: int | None) -> tuple[np.ndarray, int]:
         raise without_traceback(audio)
     array, rate = audio if isinstance(audio, tuple) and has_own_rate(audio) else (audio, array_rate)
     if not isinstance(array, Array):
-        raise UserError(
-            f"Cannot transcribe a {type(array).__name__}. Give a path, bytes, a file or an array."
-        )
+        kind = type(array).__name__
+        raise UserError(f"Cannot transcribe a {kind}. Give a path, bytes, a file, an array or (array, rate).")
     if rate is None:
         raise UserError("An array needs its rate: give sample_rate=16000, or (array, 16000).")
     if array.ndim == 2 and 2 < array.shape[0] <= array.shape[1]:

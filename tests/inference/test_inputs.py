@@ -4,8 +4,11 @@ import gc
 import io
 import itertools
 import os
+import resource
 import struct
+import sys
 import tempfile
+import zipfile
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -118,7 +121,11 @@ def test_a_clip_that_cannot_be_had_costs_only_itself(asr):
     unwound, closed = io.BytesIO(), io.BytesIO()
     unwound.write(Path("a.wav").read_bytes())
     closed.close()
+    with zipfile.ZipFile("a.zip", "w") as archive:
+        archive.writestr("a.wav", b"sound")
+    damaged = zipfile.ZipFile(io.BytesIO(Path("a.zip").read_bytes().replace(b"sound", b"noise")))
     bad = {
+        "Bad CRC": damaged.open("a.wav"),
         "it is empty": b"",
         "seek(0)": unwound,
         "closed file": closed,
@@ -131,11 +138,42 @@ def test_a_clip_that_cannot_be_had_costs_only_itself(asr):
     assert good == asr.transcribe("a.wav")
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can open a file that has no name")
+def test_a_kill_would_leave_no_audio_behind(asr):
+    def left_by_a_kill():
+        return [path for path in Path("tmp").glob("newaconf-*") if not path.is_symlink()]
+
+    class Watched(Pipe):
+        def read(self, size):
+            seen.extend(left_by_a_kill())
+            return super().read(size)
+
+    seen, data = [], Path("a.wav").read_bytes()
+    asr.transcribe(data)  # So that whatever is opened once is open.
+    opened = len(list(Path("/dev/fd").iterdir()))
+    assert asr.transcribe([Watched(data), Watched(data)]) == 2 * [asr.transcribe("a.wav")]
+    assert seen == []
+    assert len(list(Path("/dev/fd").iterdir())) <= opened
+
+
+def test_more_clips_may_wait_than_files_can_be_open(asr):
+    soundfile.write("b.wav", bursts(RATE // 4), RATE)
+    expected, limits = asr.transcribe("b.wav"), resource.getrlimit(resource.RLIMIT_NOFILE)
+    most = 2 * len(list(Path("/dev/fd").iterdir())) + 20
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, limits[1]))
+    try:
+        assert asr.transcribe(most * [Path("b.wav").read_bytes()]) == most * [expected]
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
 def test_a_mistake_in_the_program_says_what_to_give(asr):
     for call, message in [
         (lambda: asr.transcribe(io.StringIO("a")), "mode 'rb'"),
         (lambda: asr.transcribe({"audio": {}, "path": "a.wav"}), r"row\['audio'\]"),
         (lambda: list(asr.transcribe_each(b"RIFF")), "For one clip"),
+        (lambda: asr.transcribe((RATE, noise(RATE))), r"\(array, rate\)"),
+        (lambda: asr.transcribe({"array": [0, -900, 900], "sampling_rate": RATE}), "astype"),
         (lambda: asr.log_probs(["a.wav"]), "takes one clip"),
         (lambda: newaconf.transcribe(asr, noise(RATE)), r"load\(model\).transcribe"),
         (lambda: newaconf.transcribe(asr, ["a.wav", "-"]), "the only input"),

@@ -1,8 +1,10 @@
 """A transcript's own files, against those that the command writes for the same audio."""
 
+import copy
 import json
 import pickle
 import re
+import weakref
 from dataclasses import asdict
 from pathlib import Path
 
@@ -114,6 +116,27 @@ def test_the_command_knows_a_saved_draft(asr):
     assert result.written == result.stale == []
     with pytest.raises(newaconf.UserError, match="another model or other options"):
         newaconf.transcribe(asr, "सः.wav", "out/सः.eaf")
+
+
+def test_a_draft_does_not_pass_for_that_of_a_recording_that_was_replaced(asr):
+    transcript = asr.transcribe("सः.wav")
+    soundfile.write("सः.wav", bursts(RATE, 2), RATE)
+    for _ in range(2):
+        transcript.save("out/सः.srt")
+    assert newaconf.transcribe(asr, "सः.wav", "out/", format="srt").written == [Path("out/सः.srt")]
+    Path("सः.wav").unlink()
+    transcript.save("gone.srt")
+    assert content("gone.srt") == content("out/सः.kept1.srt")
+
+
+def test_a_transcript_can_be_copied_and_holds_no_samples(asr):
+    samples, rate = soundfile.read("सः.wav")
+    transcript, watched = asr.transcribe(samples, rate), weakref.ref(samples)
+    del samples
+    assert watched() is None
+    for same in copy.copy(transcript), copy.deepcopy(transcript), pickle.loads(pickle.dumps(transcript)):
+        assert same in {asr.transcribe("सः.wav")}
+        assert same.to_text("textgrid") == transcript.to_text("textgrid")
 
 
 def test_what_cannot_be_written_changes_nothing(asr):
