@@ -51,8 +51,8 @@ CAUSES = {
     "A floor under the energies": {"floor"},
     "Povey's window": {"povey"},
     "Mels up to 7.6 kHz": {"top"},
+    "All four, as for a transducer": {"later", "floor", "povey", "top"},
     "No partly filled last frame": {"last"},
-    "All that a transducer gets": {"later", "floor", "povey", "top"},
 }
 
 
