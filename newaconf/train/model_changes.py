@@ -7,9 +7,10 @@ that the run trains. What it delivers is a folder too, so they must not alter wh
 import copy
 import inspect
 import tempfile
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Self, cast
+from typing import Any, NamedTuple, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -25,17 +26,34 @@ from newaconf.model import (
     pad,
     use_precision,
 )
-from newaconf.train.code_hashes import code_hashes
 from newaconf.train.tasks import CtcTask, Task
 from newaconf.utils.errors import UserError, first_few, first_line, require
-from newaconf.utils.files import StrPath
+from newaconf.utils.files import StrPath, digest
 
 _HOW_TO_SAVE = (
     "Keep what serves only training in a Task, or apply it only while the module is `training`. Or make the "
     "model a family of its own: give its class a FAMILY name, and append it to newaconf.model.FAMILIES."
 )
-_PLAIN = (bool, int, float, str)
-_ENCODING_METHODS = ("forward", "encode", "encode_lower")  # A step from the feature cache calls none of them.
+
+
+class Outline(NamedTuple):
+    """A module's class, and those of its attributes that are numbers or strings."""
+
+    kind: type
+    attributes: dict[str, object]
+
+    @classmethod
+    def of(cls, module: nn.Module) -> Self:
+        # transformers notes on a network which folder it came from.
+        keys = (key for key in own_attributes(module) if not key.startswith("_") and key != "name_or_path")
+        values = {key: getattr(module, key) for key in keys}
+        return cls(
+            type(module), {key: each for key, each in values.items() if isinstance(each, int | float | str)}
+        )
+
+
+def outlines_of(model: nn.Module) -> dict[str, Outline]:
+    return {name: Outline.of(module) for name, module in model.named_modules()}
 
 
 @dataclass(frozen=True)
@@ -45,34 +63,31 @@ class ModelChanges:
     shell: AcousticModel
     frozen: list[str]
     gradient_hooks: dict[str, list[Any]]  # By the name of the parameter.
-    modules: dict[str, dict[str, object]]  # What differs in each module, by the module's name.
+    modules: dict[str, dict[str, object]]  # As `_changed_modules` gives them.
 
     @classmethod
     def of(cls, model: AcousticModel, stored: AcousticModel) -> Self | None:
         """Compare `model` with the `stored` one, which was loaded from its folder."""
         learning = {name for name, weight in stored.named_parameters() if weight.requires_grad}
-        weights, twins = dict(model.named_parameters()), dict(stored.named_modules())
-        frozen = [name for name, weight in weights.items() if name in learning and not weight.requires_grad]
-        hooks = {
-            name: list(each._backward_hooks.values())
-            for name, each in weights.items()
-            if each._backward_hooks
-        }
-        differences = {
-            name: _differences(name, each, twins.get(name)) for name, each in model.named_modules()
-        }
-        modules = {name: each for name, each in differences.items() if each}
+        weights = list(model.named_parameters())
+        frozen = [name for name, weight in weights if name in learning and not weight.requires_grad]
+        hooks = {name: list(each._backward_hooks.values()) for name, each in weights if each._backward_hooks}
+        modules = _changed_modules(model, outlines_of(stored))
         return cls(_shell_of(model), frozen, hooks, modules) if frozen or hooks or modules else None
 
-    def hashes(self) -> dict[str, str]:
-        return code_hashes("model's changes", (self.frozen, self.gradient_hooks, self.modules))
+    @property
+    def only_freezes(self) -> bool:
+        return not (self.gradient_hooks or self.modules)
+
+    def fingerprint(self) -> str:
+        """A hash of where the changes are. It says nothing of what their code does."""
+        return digest([self.frozen, list(self.gradient_hooks), self.modules])
 
     def applied_to(self, model: AcousticModel) -> AcousticModel:
         """Return the user's model, with the weights, the heads and the tokenizer of `model`."""
         _fill(self.shell, model)
         for name, module in self.shell.named_modules():
-            differences = self.modules.get(name, {})
-            vars(module).update({key: each for key, each in differences.items() if isinstance(each, _PLAIN)})
+            vars(module).update(self.modules.get(name, {}))
         for name, weight in self.shell.named_parameters():
             for hook in self.gradient_hooks.get(name, ()):
                 weight.register_hook(hook)
@@ -81,54 +96,42 @@ class ModelChanges:
         return self.shell
 
 
-def _differences(name: str, module: nn.Module, twin: nn.Module | None) -> dict[str, object]:
-    differences: dict[str, object] = {}
-    if twin is None or _class_name(type(module)) != _class_name(type(twin)):
-        differences["its class"] = type(module)
-    theirs = own_attributes(twin) if twin is not None else {}
-    for key, value in own_attributes(module).items():
-        if key in theirs:
-            if isinstance(value, _PLAIN) and value != theirs[key]:
-                differences[key] = value
-        elif key != "trained_on" and ("its class" in differences or not key.startswith("_")):
-            require(
-                not inspect.isfunction(getattr(type(module), key, None)) or _is_method_of(value, [module]),
-                f"The model's {name}.{key} has been replaced by a function, which would not follow it into "
-                "the copy that is trained. Use a hook or a subclass.".replace(" .", " "),
-            )
-            differences[key] = value
-    if hooks := _users_hooks(module):
-        differences["its hooks"] = hooks
-    return differences
-
-
-def _users_hooks(module: nn.Module) -> list[Any]:
-    """transformers leaves hooks of its own in a network that has been asked for its hidden states."""
-    return [
-        each
-        for each in hooks_of(module)
-        if not str(getattr(each, "__module__", "")).startswith("transformers.")
-    ]
+def _changed_modules(model: nn.Module, outlines: Mapping[str, Outline]) -> dict[str, dict[str, object]]:
+    """Name each module that is hooked or unlike its outline, with the attributes that have other values."""
+    changed = {}
+    for name, module in model.named_modules():
+        now, before = Outline.of(module), outlines.get(name, Outline(object, {}))
+        values = {
+            key: each for key, each in now.attributes.items() if before.attributes.get(key, each) != each
+        }
+        # torch makes a new class for each module that has a parametrisation, so classes go by their names.
+        if values or repr(now.kind) != repr(before.kind) or _is_hooked(module):
+            changed[name] = values
+    return changed
 
 
 def _is_hooked(module: nn.Module) -> bool:
-    return bool(_users_hooks(module)) or "forward" in vars(module)
+    """transformers leaves hooks of its own in a network that has been asked for its hidden states."""
+    origins = (str(getattr(hook, "__module__", "")) for hook in hooks_of(module))
+    return any(not each.startswith("transformers.") for each in origins) or bool(_replaced_methods(module))
 
 
-def _class_name(kind: type) -> tuple[str, str]:
-    """torch makes a new class for each module that has a parametrisation, so classes go by their names."""
-    return kind.__module__, kind.__qualname__
-
-
-def _is_method_of(function: object, modules: Collection[nn.Module]) -> bool:
-    return inspect.ismethod(function) and any(function.__self__ is module for module in modules)
+def _replaced_methods(module: nn.Module) -> list[str]:
+    return [key for key in vars(module) if inspect.isfunction(getattr(type(module), key, None))]
 
 
 def _shell_of(model: AcousticModel) -> AcousticModel:
-    modules = list(model.modules())
-    # A hook stays the very same object, so that the user sees what it records.
+    for name, module in model.named_modules():
+        if methods := _replaced_methods(module):  # The function would still call the user's own module.
+            raise UserError(
+                f"The model's {f'{name}.{methods[0]}'.lstrip('.')} has been replaced by a function, which "
+                "would not follow it into the copy that is trained. Use a hook or a subclass."
+            )
+    # A hook stays the very same object, so that the user sees what it records. A module's method is copied.
+    modules = {id(each) for each in model.modules()}
+    hooks = (hook for each in model.modules() for hook in hooks_of(each))
     shared: dict[int, Any] = {
-        id(hook): hook for each in modules for hook in hooks_of(each) if not _is_method_of(hook, modules)
+        id(each): each for each in hooks if id(getattr(each, "__self__", 0)) not in modules
     }
     shared |= {id(each): torch.empty(0) for each in model.state_dict(keep_vars=True).values()}
     try:
@@ -163,67 +166,70 @@ def require_savable(model: AcousticModel) -> None:
         raise UserError(f"{error} {_HOW_TO_SAVE}") from None
 
 
-def check_changed_model(task: Task, classes: Mapping[str, type], changes: ModelChanges | None) -> None:
-    """Refuse a model that the run could not train or deliver as it is.
-
-    `classes` has the class of each module as the library built it, before the `changes` and the task.
-    """
-    model = task.model
-    require_savable(model)
-    changed = {
-        module: name or "the model itself"
-        for name, module in model.named_modules()
-        if _is_hooked(module)
-        or _class_name(type(module)) != _class_name(classes.get(name, object))
-        or (changes and name in changes.modules)
-    }
-    if not changed:
-        return
-    if isinstance(task, CtcTask) and task.config.cache.enabled:
-        parts = model.parts
-        lower = set(nn.ModuleList([*parts.stem, *parts.layers[: task.cached_layers]]).parameters())
-        skipped = [each for child in model.children() for each in _skipped_by_cache(child, lower)]
-        overrides = (
-            getattr(type(model), each) is not getattr(classes[""], each) for each in _ENCODING_METHODS
-        )
-        if _is_hooked(model) or any(overrides):
-            skipped.append(model)
-        names = [changed[each] for each in skipped if each in changed]
-        require(
-            not names,
-            f"Training from the feature cache would skip your changes to {first_few(names)}. "
-            "Make them above the frozen layers, or set 'cache.enabled' to false.",
-        )
-    require(
-        _computes_as_saved(model),
-        "The trained model could not be saved: without your changes to "
-        f"{first_few(list(changed.values()))}, which its folder cannot hold, it computes something else. "
-        + _HOW_TO_SAVE,
-    )
-
-
-def _skipped_by_cache(module: nn.Module, lower: set[nn.Parameter]) -> Iterator[nn.Module]:
-    """Yield all but the modules that lie wholly above the `lower` weights."""
-    weights = set(module.parameters())
-    if not weights or not weights.isdisjoint(lower):
-        yield module
-        for child in module.children():
-            yield from _skipped_by_cache(child, lower)
-
-
-def _computes_as_saved(model: AcousticModel) -> bool:
-    with tempfile.TemporaryDirectory(prefix="newaconf-") as folder:
-        model.save(folder)
-        pairs = zip(_outputs(model), _outputs(load_stored(folder)), strict=True)
-        return all(a.shape == b.shape and torch.allclose(a, b, rtol=1e-3, atol=1e-3) for a, b in pairs)
-
-
 def load_stored(folder: StrPath) -> AcousticModel:
     """Load the folder in which a user's model has just been saved."""
     try:
         return load_model(folder)
     except UserError as error:
         raise UserError(f"The trained model could not be loaded again. {_HOW_TO_SAVE}") from error
+
+
+def check_changed_model(task: Task, outlines: Mapping[str, Outline]) -> None:
+    """Refuse a model that the run could not train or deliver. `outlines` show it as it was built."""
+    model = task.model
+    require_savable(model)
+    changed = {
+        model.get_submodule(name): name or "the model itself" for name in _changed_modules(model, outlines)
+    }
+    if not changed:
+        return
+    if isinstance(task, CtcTask) and task.config.cache.enabled:
+        skipped = [changed[each] for each in _skipped_by_cache(task, outlines[""].kind) if each in changed]
+        require(
+            not skipped,
+            f"Training from the feature cache would skip your changes to {first_few(skipped)}. "
+            "Make them above the frozen layers, or set 'cache.enabled' to false.",
+        )
+    with tempfile.TemporaryDirectory(prefix="newaconf-") as folder, _own_weights_moved(task):
+        model.save(folder)
+        pairs = zip(_outputs(model), _outputs(load_stored(folder)), strict=True)
+        require(
+            all(a.shape == b.shape and torch.allclose(a, b, rtol=1e-3, atol=1e-3) for a, b in pairs),
+            "The trained model could not be saved: without your changes to "
+            f"{first_few(list(changed.values()))}, which its folder cannot hold, it computes something else. "
+            + _HOW_TO_SAVE,
+        )
+
+
+def _skipped_by_cache(task: CtcTask, family: type) -> Iterator[nn.Module]:
+    """Yield the modules whose code a step from the feature cache may leave out."""
+    model, parts = task.model, task.model.parts
+    lower = set(nn.ModuleList([*parts.stem, *parts.layers[: task.cached_layers]]).parameters())
+
+    def not_wholly_above(module: nn.Module) -> Iterator[nn.Module]:
+        for child in module.children():
+            weights = set(child.parameters())
+            if not weights or not weights.isdisjoint(lower):
+                yield from (child, *not_wholly_above(child))
+
+    uncalled = ("forward", "encode", "encode_lower")
+    if _is_hooked(model) or any(getattr(type(model), each) is not getattr(family, each) for each in uncalled):
+        yield model
+    yield from not_wholly_above(model)
+
+
+@contextmanager
+def _own_weights_moved(task: Task) -> Iterator[None]:
+    """Move the task's own weights as training will. An adapter such as LoRA does nothing until then."""
+    of_model, random = set(task.model.parameters()), torch.Generator().manual_seed(0)
+    before = {each: each.data for each in task.parameters() if each.requires_grad and each not in of_model}
+    for weight, values in before.items():
+        weight.data = values + torch.randn(values.shape, generator=random).to(values)
+    try:
+        yield
+    finally:
+        for weight, values in before.items():
+            weight.data = values
 
 
 def _outputs(model: AcousticModel) -> list[Tensor]:

@@ -4,19 +4,16 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from newaconf.model import AcousticModel, own_attributes
-from newaconf.train.code_hashes import code_hashes
+from newaconf.model import AcousticModel
 from newaconf.train.config import TrainConfig
 from newaconf.train.dataset import Manifests, TrainingData
 from newaconf.train.distributed import Processes
-from newaconf.train.model_changes import ModelChanges, check_changed_model
-from newaconf.train.run_folder import TASK_ATTRIBUTES, RunFolder
+from newaconf.train.model_changes import ModelChanges, check_changed_model, outlines_of
+from newaconf.train.run_folder import RunFolder
 from newaconf.train.tasks import Task, TaskMaker, default_task
 from newaconf.utils.errors import require
 
 _HOW_TO_GIVE = "'task' must be a subclass of Task, or a function that makes one from a model and a config"
-# The library sets these attributes of a task, from what a run compares anyway.
-_OUR_ATTRIBUTES = {"config", "cached_layers", "is_customised", "_run_config", "_frozen", "_paused"}
 
 
 class Objective:
@@ -30,22 +27,24 @@ class Objective:
         self._make_task = make_task
 
     def open(self, folder: RunFolder, processes: Processes) -> dict[str, object]:
-        """Get ready, and return the hashes by which a run knows that its objective is the same as before."""
-        return {**processes.on_first(lambda: code_hashes("task", self._make_task))} if self._make_task else {}
+        """Get ready, and return the inputs by which a run is known again. A user's task has only its name."""
+        maker = getattr(self._make_task, "func", self._make_task)  # It may be a `functools.partial`.
+        return {"task": getattr(maker, "__name__", type(maker).__name__)} if maker else {}
 
-    def task(
-        self, model: AcousticModel, config: TrainConfig, changes: ModelChanges | None
-    ) -> tuple[Task, dict[str, object]]:
-        """Return the task for `model` with the user's `changes`, and any further hash that identifies it."""
-        classes = {name: type(module) for name, module in model.named_modules()}
+    def task(self, model: AcousticModel, config: TrainConfig, changes: ModelChanges | None) -> Task:
+        """Return the task for `model` with the user's `changes`."""
+        model.set_dropout(config.dropout)  # Every task does this, so it must not count as the user's change.
+        outlines = outlines_of(model)
         task = self._task_for(changes.applied_to(model) if changes else model, config)
         require(isinstance(task, Task), f"{_HOW_TO_GIVE}. It gave a {type(task).__name__}.")
-        task.is_customised = bool(self._make_task or (changes and changes.modules))
-        # This comes before the check, which runs the model, since a hook may leave what it sees on the task.
-        hashes = _attribute_hashes(task) if self._make_task else {}
+        require(
+            not any(map(nn.parameter.is_lazy, task.parameters())),
+            "A task's layers cannot be lazy. The frames' width is `model.ctc_head.in_features`.",
+        )
+        task.is_customised = bool(self._make_task or (changes and not changes.only_freezes))
         if task.is_customised:
-            check_changed_model(task, classes, changes)
-        return task, hashes
+            check_changed_model(task, outlines)
+        return task
 
     def add_clips(self, task: Task, data: TrainingData, manifests: Manifests, deadline: float) -> bool:
         """Add the objective's own clips to `data`. Return False if the time runs out first."""
@@ -53,9 +52,3 @@ class Objective:
 
     def _task_for(self, model: AcousticModel, config: TrainConfig) -> Task:
         return (self._make_task or default_task)(model, config)
-
-
-def _attribute_hashes(task: Task) -> dict[str, object]:
-    """Return a hash of what a user's task has set on itself, which may come from a file."""
-    attributes = {key: value for key, value in own_attributes(task).items() if key not in _OUR_ATTRIBUTES}
-    return {TASK_ATTRIBUTES: code_hashes(TASK_ATTRIBUTES, (attributes, task._buffers))[TASK_ATTRIBUTES]}

@@ -80,6 +80,7 @@ def train(
     log_to: Dashboard | None = None,
     device: str | None = None,
     overwrite: bool = False,
+    resume: bool = False,
 ) -> TrainResult:
     """Fine-tune a model, or train one from scratch, as `newaconf train` does. The same call resumes a run.
 
@@ -109,6 +110,8 @@ def train(
         log_to: "tensorboard" or "wandb", to send each epoch's metrics there too.
         device: "cpu", "cuda", "cuda:1" and so on. The default is the best at hand.
         overwrite: Replace a different run that `out` holds.
+        resume: Vouch that your `task`, `callbacks`, hooks and classes are as they were when the run in
+            `out` began. Without this, a run that has any of them counts as a different one.
     """
     require(nproc >= 1, f"'nproc' must be at least 1, not {nproc}.")
     deadline = math.inf if max_hours is None else time.monotonic() + 3600 * max_hours
@@ -137,6 +140,7 @@ def train(
             deadline=deadline,
             log_to=log_to,
             overwrite=overwrite,
+            resume=resume,
         )
         if nproc > 1 and not torch.distributed.is_torchelastic_launched():
             _require_sendable(request)
@@ -207,6 +211,7 @@ class _Request:
     deadline: float
     log_to: Dashboard | None
     overwrite: bool
+    resume: bool
 
 
 def _run(request: _Request, processes: Processes) -> RunSummary:
@@ -227,13 +232,12 @@ def _run(request: _Request, processes: Processes) -> RunSummary:
         "pretrained model": pretrained.fingerprint() if pretrained else None,
         "number of processes": processes.count,
         **objective.open(folder, processes),
-        **(processes.on_first(changes.hashes) if changes else {}),
+        **({"model's changes": changes.fingerprint()} if changes else {}),
     }
     texts = [*(utterance.text for utterance in manifests.train), *objective.texts]
     wanted = RunIdentity(config, defaults, inputs)
     model, identity = _starting_point(wanted, folder.read_identity(), texts, pretrained, request.tokenizer)
-    task, hashes = objective.task(model, identity.config, changes)
-    identity = replace(identity, inputs={**identity.inputs, **processes.on_first(lambda: hashes)})
+    task = objective.task(model, identity.config, changes)
     baseline = baseline_task(task, pretrained)
     reopen_baseline = None
     if source and baseline:
@@ -250,6 +254,10 @@ def _run(request: _Request, processes: Processes) -> RunSummary:
         # See whether the folder holds this run already.
         processes.on_first(lambda: stack.enter_context(folder.locked()))
         has_begun = folder.holds_run(identity, overwrite=overwrite)
+        if has_begun and (task.is_customised or request.callbacks) and not request.resume:
+            has_begun = False
+            if not overwrite:
+                folder.require_unused()
         if has_begun and (summary := folder.finished_summary()):
             logger.info("This run has already finished. Its model is %s.", folder.model)
             return summary

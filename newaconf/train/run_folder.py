@@ -33,9 +33,6 @@ EpochMetrics = Mapping[str, Any]
 # The rows of `unused.jsonl`.
 SkippedRows = Sequence[Mapping[str, object]]
 
-TASK_ATTRIBUTES = "task's attributes"
-_LATE_INPUTS = ("tokenizer", TASK_ATTRIBUTES)  # These are known only once a run has made its task.
-
 
 @dataclass(frozen=True)
 class RunIdentity:
@@ -57,7 +54,7 @@ class RunIdentity:
             both_are_defaults = old[key] == old_defaults[key] and new[key] == new_defaults[key]
             if old[key] != new[key] and not both_are_defaults:
                 changed.append(f"{key} (it was {old[key]})")
-        names = dict.fromkeys([*wanted.inputs, *(name for name in self.inputs if name not in _LATE_INPUTS)])
+        names = dict.fromkeys([*wanted.inputs, *(name for name in self.inputs if name != "tokenizer")])
         return changed + [name for name in names if self.inputs.get(name) != wanted.inputs.get(name)]
 
 
@@ -152,6 +149,15 @@ class RunFolder:
         if self._holds_work() and not overwrite:
             raise UserError(f"{self.path} holds {found}. To train anew, use another folder or --overwrite.")
         return False
+
+    def require_unused(self) -> None:
+        """Refuse a run that has a user's own code, which may have been edited since it was begun here."""
+        if self._holds_work():
+            raise UserError(
+                f"{self.path} holds an earlier run, and newaconf cannot tell whether your task, callbacks or "
+                "model have changed since. If they have not, pass resume=True to go on with that run. "
+                "To train anew, use another folder or overwrite=True."
+            )
 
     def can_resume(self, *, overwrite: bool) -> bool:
         """Return whether there is a saved state. Starting again after its deletion needs `overwrite`."""

@@ -418,11 +418,12 @@ class Trainer:
         folder.write_summary(summary)
         if not summary.finished:
             logger.warning(
-                "Stopped %s, at step %d of %d. %s is the best model so far. Run again to resume.",
+                "Stopped %s, at step %d of %d. %s is the best model so far. Run again%s to resume.",
                 "by a callback" if self._is_asked_to_stop else "at the time limit",
                 progress.step,
                 self.total_steps,
                 folder.model,
+                " with resume=True" if self.task.is_customised or self._after_epoch else "",
             )
         elif summary.best_epoch == 0:
             logger.warning(
@@ -585,7 +586,12 @@ class TrainStep:
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, LookupError, TypeError, ValueError):
-            raise UserError("checkpoints/last.pt is another run's. Put this run's own back.") from None
+            message = "checkpoints/last.pt is another run's. Put this run's own back."
+            if self.task.is_customised:
+                message = (
+                    "Your task's weights are not those in checkpoints/last.pt, so it cannot resume this run."
+                )
+            raise UserError(message) from None
 
 
 def choose_precision(setting: str, device: torch.device, parameters: int) -> str:

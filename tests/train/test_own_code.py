@@ -1,11 +1,8 @@
 """Training with a user's own model object, task and callbacks."""
 
 import copy
-import logging
-import os
 import subprocess
 import sys
-from contextlib import nullcontext
 from functools import partial
 from statistics import fmean
 
@@ -16,8 +13,8 @@ from torch import nn
 import newaconf
 from newaconf.model import FAMILIES, ConformerModel, TransducerConfig, load_model
 from newaconf.train import Callback, CtcTask, RunFolder, WhisperTask
-from newaconf.train.code_hashes import code_hashes
-from tests.helpers import ROOT, read_jsonl, tiny_model
+from newaconf.train.model_changes import ModelChanges
+from tests.helpers import RATE, ROOT, bursts, read_jsonl, tiny_model
 from tests.hub_ctcs import tiny_ctc
 from tests.w2v_berts import tiny_w2v_bert
 from tests.whispers import tiny_whisper
@@ -51,6 +48,17 @@ class Pulled(CtcTask):
         return super().losses(batch, encoded, frame_counts) | own
 
 
+class Adapted(CtcTask):
+    """Adds the output of an adapter of its own to the head's input."""
+
+    def __init__(self, model, config, adapter, only_in_training=False):
+        super().__init__(model, config)
+        self.adapter = adapter
+        model.ctc_head.register_forward_pre_hook(
+            lambda head, x: x[0] + adapter(x[0]) if head.training or not only_in_training else None
+        )
+
+
 class Recorder(Callback):
     def __init__(self, last_step=None, last_epoch=None):
         self.steps, self.epochs, self.last_step, self.last_epoch = [], [], last_step, last_epoch
@@ -82,92 +90,67 @@ def test_each_loss_is_in_the_metrics_and_a_stopped_run_resumes_to_the_same_end(f
 
     first, second = Recorder(last_step=1), Recorder(last_epoch=1)
     for stopper, epochs in ((first, 0), (second, 1)):
-        result = finetune("accumulate=2", task=Pulled, callbacks=stopper)
+        result = finetune("accumulate=2", task=Pulled, callbacks=stopper, resume=True)
         assert (result.finished, result.epochs) == (False, epochs)
     assert first.steps + second.steps == [each for each in whole.steps if each["epoch"] == 1]
     assert second.epochs[0]["loss_pull"] == whole.epochs[0]["loss_pull"]
-    assert finetune("accumulate=2", task=Pulled).finished
+    assert finetune("accumulate=2", task=Pulled, resume=True).finished
     torch.testing.assert_close(last_weights(), last_weights("whole"), rtol=0, atol=0)
     assert not torch.equal(last_weights()["task.centre"], first.task.centre)
     newaconf.load("exp/model")
 
 
-def test_another_task_or_changed_model_neither_resumes_nor_gets_the_result(finetune):
-    result = finetune("epochs=1", task=Pulled)
-    assert finetune("epochs=1", task=Pulled) == result
-    frozen, hooked = tiny_model(layers=1), tiny_model(layers=1)
-    frozen.ctc_head.requires_grad_(False)
-    hooked.ctc_head.register_forward_hook(lambda *_: None)
-    for options, difference in (
-        ({}, "task"),
-        ({"task": partial(Pulled, constant=4.0)}, "task"),
-        ({"task": Pulled, "init": frozen}, "model's changes"),
-        ({"task": Pulled, "init": hooked}, "model's changes"),
+def hooked(model):
+    model.ctc_head.register_forward_hook(lambda *_: None)
+    return model
+
+
+def frozen(model):
+    model.ctc_head.requires_grad_(False)
+    return model
+
+
+@pytest.mark.parametrize("own", ["task", "callbacks", "init"])
+def test_a_run_with_own_code_is_reused_only_when_the_user_says_so(finetune, work, own):
+    options = {own: {"task": Pulled, "callbacks": Recorder(), "init": hooked(tiny_model(layers=1))}[own]}
+    result, last = finetune("epochs=1", **options), work / "exp/checkpoints/last.pt"
+    written = last.stat().st_mtime_ns
+    with pytest.raises(newaconf.UserError, match=r"resume=True.*overwrite=True"):
+        finetune("epochs=1", **options)
+    assert finetune("epochs=1", resume=True, overwrite=True, **options) == result
+    assert last.stat().st_mtime_ns == written
+    finetune("epochs=1", overwrite=True, **options)
+    assert last.stat().st_mtime_ns != written
+
+
+def test_a_task_that_failed_is_mended_in_its_folder_and_no_other_resumes_it(finetune, caplog):
+    with pytest.raises(TypeError):
+        finetune(task=partial(Pulled, constant=None))
+    finetune(task=Pulled, callbacks=Recorder(last_step=1))
+    assert "Run again with resume=True" in caplog.text
+    for options, message in (
+        ({}, "differs from this one in: task"),
+        ({"task": CtcTask}, "differs from this one in: task"),
+        ({"task": Pulled, "init": frozen(tiny_model(layers=1))}, "differs from this one in: model's changes"),
+        ({"task": Pulled, "init": hooked(tiny_model(layers=1))}, "differs from this one in: model's changes"),
+        ({"task": type("Pulled", (CtcTask,), {})}, "Your task's weights are not those"),
     ):
-        with pytest.raises(newaconf.UserError, match=f"differs from this one in: {difference}"):
-            finetune("epochs=1", **options)
+        with pytest.raises(newaconf.UserError, match=message):
+            finetune(resume=True, **options)
 
 
-def test_a_value_that_a_task_reads_from_a_file_is_part_of_the_run(finetune, work):
-    for text, outcome in (("1", nullcontext()), ("2", pytest.raises(newaconf.UserError, match="attributes"))):
-        (work / "weight").write_text(text)
-        with outcome:
-            finetune("epochs=1", task=lambda *given: Pulled(*given, float((work / "weight").read_text())))
+@pytest.mark.parametrize("write", [tiny_whisper, tiny_ctc, tiny_w2v_bert])
+def test_a_model_that_was_only_used_has_no_changes(tmp_path, write):
+    write(tmp_path / "start")
+    asr = newaconf.load(tmp_path / "start", device="cpu")
+    asr.encode(bursts(RATE), RATE, layer=1)
+    asr.save(tmp_path / "copy")
+    assert ModelChanges.of(asr.model, load_model(tmp_path / "copy")) is None
 
 
-def test_what_a_tasks_hook_leaves_on_it_is_no_part_of_the_run(finetune, monkeypatch):
-    class Watching(CtcTask):
-        def __init__(self, model, config):
-            super().__init__(model, config)
-            model.encoder.register_forward_hook(lambda *_: setattr(self, "seen", os.environ["SEEN"]))
-
-    for seen in ("on one machine", "on another"):
-        monkeypatch.setenv("SEEN", seen)
-        assert finetune("epochs=1", task=Watching).finished
-
-
-CELL = """
-WEIGHT, OPTIONS, TABLE = 0.5, Namespace(layers={"a", "b"}), torch.ones(2, dtype=torch.bfloat16)
-log = logging.getLogger(str(id(object())))
-losses = id(object())
-
-@torch.no_grad()
-def helper(x, power=2):
-    return [WEIGHT * each**power for each in x]
-
-class Base(CtcTask):
-    SHARE = 0.25
-
-class Mine(Base):
-    def losses(self, *given):
-        log.info("a step")
-        return super().losses(*given) | {"mine": helper(TABLE) + OPTIONS.layers}
-"""
-
-
-def hashes_of(cell):
-    names = {"__name__": "__main__", "torch": torch, "logging": logging, "CtcTask": CtcTask}
-    exec(f"from argparse import Namespace\n{cell}", names)
-    return code_hashes("task", names["Mine"])
-
-
-@pytest.mark.parametrize(
-    ("old", "new", "named"),
-    [
-        ("0.5", "0.6", "'WEIGHT' in the task"),
-        ('"b"', '"c"', "'OPTIONS' in the task"),
-        ("ones", "zeros", "'TABLE' in the task"),
-        ("power=2", "power=3", "'helper' in the task"),
-        ("WEIGHT *", "WEIGHT +", "'helper' in the task"),
-        ("0.25", "0.3", "task"),
-        (") + OPT", ") - OPT", "task"),
-        ("class Base", "# A comment.\nclass Base", None),
-        ("losses = id", "losses = str", None),
-    ],
-)
-def test_an_edit_in_a_notebook_is_noticed_and_named(old, new, named):
-    before, after = hashes_of(CELL), hashes_of(CELL.replace(old, new))
-    assert [name for name in before if before[name] != after[name]] == ([named] if named else [])
+def test_frozen_weights_are_no_code_so_the_same_call_gets_its_result(finetune):
+    first, second = (finetune("epochs=1", init=frozen(tiny_model(layers=1))) for _ in range(2))
+    assert first == second
 
 
 def test_a_users_task_gets_its_batches_unmerged_and_may_take_a_second_gradient(finetune, monkeypatch):
@@ -191,6 +174,7 @@ def test_a_users_task_gets_its_batches_unmerged_and_may_take_a_second_gradient(f
         ({"task": WhisperTask}, "A WhisperTask needs a Whisper"),
         ({"task": type("Each", (CtcTask,), {"losses": lambda *_: {"a": torch.ones(2)}})}, "'a' must be"),
         ({"task": type("Bare", (CtcTask,), {"losses": lambda *_: torch.ones(())})}, "a dict of losses"),
+        ({"task": lambda *given: Adapted(*given, nn.LazyLinear(2))}, "cannot be lazy"),
         ({"callbacks": [print]}, "after_step or after_epoch"),
         ({"callbacks": [type("Misspelt", (Callback,), {"on_step": print})()]}, "after_step or after_epoch"),
         ({"init": nn.Linear(1, 1)}, "A Linear is not one of newaconf's models"),
@@ -294,6 +278,26 @@ def test_a_task_that_adds_weights_to_the_model_is_refused(finetune):
         finetune(task=task)
 
 
+def test_an_adapter_that_starts_at_zero_is_refused_unless_it_serves_only_training(finetune):
+    width = tiny_model().ctc_head.in_features
+    adapter = nn.Linear(width, width, bias=False)
+    nn.init.zeros_(adapter.weight)
+    with pytest.raises(newaconf.UserError, match="without your changes to ctc_head"):
+        finetune(task=partial(Adapted, adapter=adapter))
+    task = partial(Adapted, adapter=adapter, only_in_training=True)
+    finetune("optimiser.learning_rate=1e-4", task=task, callbacks=Recorder(last_step=1))
+    assert 0 < adapter.weight.abs().max() < 2e-4
+
+
+def test_a_task_that_changes_a_setting_of_its_model_is_refused(finetune):
+    def task(model, config):
+        model.encoder.input_scale = 1.0
+        return CtcTask(model, config)
+
+    with pytest.raises(newaconf.UserError, match="without your changes to encoder"):
+        finetune(task=task)
+
+
 def test_a_subclass_with_weights_of_its_own_trains_as_a_family(finetune, request):
     FAMILIES.append(ScaledFamily)
     request.addfinalizer(FAMILIES.pop)
@@ -350,7 +354,7 @@ if __name__ == "__main__":
     model = Noisy(tiny_model(layers=1), 0.1)
     model.ctc_head.bias.requires_grad_(False)
     options = {"init": model, "task": Sometimes, "callbacks": [Stop()], "nproc": int(sys.argv[1])}
-    options["device"] = "cpu"
+    options |= {"device": "cpu", "resume": True}
     newaconf.finetune("data/train.jsonl", "data/dev.jsonl", "exp", changes="epochs=3", **options)
 """
 
