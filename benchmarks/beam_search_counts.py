@@ -115,7 +115,9 @@ def main() -> None:
         english = newaconf.load(options.english, device="cpu")
         utterances = read_manifest(SHARED / "data/librispeech/parakeet-expected.jsonl")[::10]
         clips = [english.log_probs(each.clip) for each in utterances]
-        rows.append(["Frames that are skipped in English", searched_lengths(english.beam_search(), clips)[1]])
+        rows.append(
+            ["Frames that are skipped in English", searched_lengths(english.beam_search(False), clips)[1]]
+        )
     print(f"{describe_device(torch.device('cpu'))}\n\n{markdown_table(['', 'Count'], rows, left_columns=1)}")
 
 

@@ -44,9 +44,9 @@ def main(out: Path) -> None:
     timed, speeds = splits["test"][:TIMED_CLIPS], []
     paths = [each.clip.path for each in timed]
     for asr in (newaconf.load(out / "slr43-15min/model", device="cpu"), student):
-        asr.transcribe(paths[0])  # The first call prepares the weights.
+        asr.transcribe(paths[0], lm=False)  # The first call prepares the weights.
         start = time.perf_counter()
-        asr.transcribe(paths)
+        asr.transcribe(paths, lm=False)
         speeds.append(sum(each.duration for each in timed) / (time.perf_counter() - start))
     print("RTFx from file to text: teacher {:.1f}, student {:.0f}".format(*speeds), end=", ")
     print(f"ratio {speeds[1] / speeds[0]:.0f}")

@@ -61,7 +61,7 @@ def compare_errors(model: str, manifest: Path) -> None:
     dev = read_manifest(manifest)
     for precision in ("int8", "fp32"):
         asr = newaconf.load(model, device="cpu", precision=precision)
-        transcripts = asr.transcribe([each.clip for each in dev])
+        transcripts = asr.transcribe([each.clip for each in dev], lm=False)
         scores = score([each.text for each in dev], [each.text for each in transcripts])
         print(f"{precision}: CER {scores.cer:.2f}")
 

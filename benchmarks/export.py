@@ -99,7 +99,7 @@ def accuracy(
     model.danda_head = None  # An export has none.
     asr, texts = Recognizer(model, "cpu", "fp32"), [row.text for row in rows]
     for head in model.heads:
-        ours = [each.text for each in asr.transcribe([row.clip for row in rows], head=head)]
+        ours = [each.text for each in asr.transcribe([row.clip for row in rows], head=head, lm=False)]
         start = [folder.name, head, f"{score(texts, ours).cer:.2f}"]
         for loader in LOADERS[head]:
             found = (list(map(in_sherpa(folder, loader, suffix), clips)) for suffix in SUFFIXES)

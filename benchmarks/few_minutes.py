@@ -84,7 +84,7 @@ def main(out: Path, names: list[str]) -> None:
         for split in splits:
             utterances = read_slr54() if split == "slr54" else read_manifest(data / f"{split}.jsonl")
             for label, search in {"greedy": None, "untuned 5-gram": untuned, "tuned 5-gram": tuned}.items():
-                transcripts = asr.transcribe([each.clip for each in utterances], search=search)
+                transcripts = asr.transcribe([each.clip for each in utterances], lm=False, search=search)
                 scores = score(
                     [each.text for each in utterances], [each.text for each in transcripts]
                 ).as_dict()

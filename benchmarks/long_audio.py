@@ -74,7 +74,7 @@ def accuracy(folder: Path, asr: Recognizer, utterances: list[Utterance], only: s
             continue
         truth = write_joined(path, utterances, **condition)
         clips = uncut(asr, [Clip(path, each.start, each.end - each.start) for each in truth])
-        texts = " ".join(each.text for each in clips), asr.transcribe(path).text
+        texts = " ".join(each.text for each in clips), asr.transcribe(path, lm=False).text
         rates = [f"{score([' '.join(each.text for each in truth)], [text]).cer:.2f}" for text in texts]
         print(f"| {name} | {' | '.join([*rates, *(str(len(text.split())) for text in texts)])} |", flush=True)
 
@@ -88,13 +88,18 @@ def short_files(folder: Path, asr: Recognizer, utterances: list[Utterance]) -> N
             truth = write_joined(path, utterances[first : first + count], pauses=(pause, pause))
             whole, *clips = uncut(asr, [path, *(Clip(path, s.start, s.end - s.start) for s in truth)])
             references.append(" ".join(each.text for each in truth))
-            texts.append((" ".join(each.text for each in clips), whole.text, asr.transcribe(path).text))
+            texts.append(
+                (" ".join(each.text for each in clips), whole.text, asr.transcribe(path, lm=False).text)
+            )
         rates = (f"{score(references, hypotheses).cer:.2f}" for hypotheses in zip(*texts, strict=True))
         print(f"| {count} | {pause:g} s | {' | '.join(rates)} |", flush=True)
 
 
 def not_speech(asr: Recognizer) -> None:
-    words = {path.stem: len(asr.transcribe(path).text.split()) for path in sorted(NOT_SPEECH.glob("*.opus"))}
+    words = {
+        path.stem: len(asr.transcribe(path, lm=False).text.split())
+        for path in sorted(NOT_SPEECH.glob("*.opus"))
+    }
     print(f"{sum(words.values())} words: {words}")
 
 

@@ -57,7 +57,7 @@ def accuracy(options: argparse.Namespace) -> Iterator[list[str]]:
                         for name in ("linear", "conv2d"):
                             emulated = by_way_of_float32(getattr(functional, name))
                             patches.enter_context(patch.object(functional, name, emulated))
-                    transcripts = Recognizer(model, "cpu", precision).transcribe(clips, head=head)
+                    transcripts = Recognizer(model, "cpu", precision).transcribe(clips, head=head, lm=False)
                 scores = score(references, [each.text.casefold() for each in transcripts])
                 rates.append(f"{scores.cer:.2f} / {scores.wer:.2f}")
             yield ["/".join(Path(source).parts[-2:]), head, *rates]

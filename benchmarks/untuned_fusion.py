@@ -147,7 +147,7 @@ def main() -> None:
         split = encode_split(asr, system.head, manifest, cache)
         greedy, alone = (
             score(split.references, split.greedy),
-            split.searched(asr.beam_search(head=system.head, beam=16)),
+            split.searched(asr.beam_search(False, head=system.head, beam=16)),
         )
         fused = [
             split.searched(asr.beam_search(language_model(system, kind, out), head=system.head))

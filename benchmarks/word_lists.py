@@ -50,7 +50,7 @@ def word_lists(split: str, alphabet: set[str]) -> dict[str, list[str]]:
 
 
 def searches(asr: Recognizer, system: System, out: Path) -> Iterator[tuple[str, BeamSearch]]:
-    yield "none", asr.beam_search(head=system.head)
+    yield "none", asr.beam_search(False, head=system.head)
     words = language_model(system, "large", out)
     yield "5-gram", asr.beam_search(words, head=system.head)
     if system.head == "ctc":

@@ -87,7 +87,7 @@ def draw_plots(demo: Path, folder: Path) -> Path:
     asr = load(demo / "model")
     clips = [utterance.clip for utterance in read_manifest(TEST) if len(utterance.text.split()) >= 5]
     clip = max(clips, key=lambda each: asr.transcribe(each).confidence)
-    transcribe(asr, TEST, folder / "greedy.jsonl")
+    transcribe(asr, TEST, folder / "greedy.jsonl", lm=False)
     figures = [
         plot.spectrogram(clip, asr.transcribe(clip)),
         plot.training_curves(

@@ -41,7 +41,7 @@ def card_files(card: Card, readme: Readme, folder: Path) -> dict[str, Content]:
     elif earlier or not path.exists():
         files[README_FILE] = str(readme._replace(notes=earlier.notes if earlier else "")).encode()
     else:
-        logger.warning("%s is not newaconf's, so it is kept in place of a model card. %s", path, _RENEW)
+        logger.warning("%s is not newaconf's card in UTF-8, so it is kept as it is. %s", path, _RENEW)
     return files | {CARD_FILE: to_json(card.as_dict()).encode()}
 
 

@@ -16,7 +16,7 @@ def bundle(
     lm: Annotated[
         Path | None, Option(help="An ARPA file to copy into it, with the settings that tune chose.")
     ] = None,
-    no_lm: Annotated[bool, Option("--no-lm", help="Take its language model away.")] = False,
+    no_lm: Annotated[bool, Option("--no-lm", help="Delete its language model; needs --overwrite.")] = False,
     dev: ScoredManifest = None,
     test: ScoredManifest = None,
     language: Annotated[

@@ -41,7 +41,7 @@ def bundle(
 
     Args:
         model: The model folder, which is changed in place.
-        lm: An ARPA file to copy into it, with the settings that `tune` chose. False takes its own away.
+        lm: An ARPA file to copy into it, with the settings that `tune` chose. False deletes its own.
         dev: A manifest on which to score the model, greedily and with its language model.
         test: Another. Clips that the model was trained on are left out of both.
         language: The ISO 639 code of the language that it transcribes, or several.
@@ -49,7 +49,7 @@ def bundle(
         base_model: The Hub id of the model that it was trained from, if that was given as a local path.
         base_license: The licence of that model.
         device: Where to score the model. The default is the best at hand.
-        overwrite: Whether to replace another language model that the folder holds.
+        overwrite: Whether the language model that the folder holds may be replaced or deleted.
     """
     require(
         not isinstance(model, Recognizer), "Give the model's folder, which its `save` writes and returns."
@@ -76,6 +76,11 @@ def bundle(
         card = replace(card, based_on={base_model: base_license or card.based_on.get(base_model), **others})
 
     if lm is False:
+        require(
+            overwrite or not card.lm,
+            f"--no-lm deletes the language model of {folder}, and its tuned settings. "
+            "If you mean that, give --overwrite too.",
+        )
         card = card.with_lm(None)
     elif lm and lm is not True:
         search = asr.beam_search(lm)  # One that does not suit the model is refused here.

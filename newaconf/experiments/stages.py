@@ -166,8 +166,10 @@ def _hash_folder(folder: Path, exp_dir: Path) -> str:
     """Hash the files of a folder, leaving out hidden ones, and the experiment if that lies inside it.
 
     A model's card and language model are left out too, since no stage reads them and a late one adds them.
+    So is what is named after them, such as README.md.bak or the files that `tune` writes beside an LM.
     """
-    card = [folder / name for name in CARD_FILES] if (folder / CARD_FILE).is_file() else []
+    has_card = (folder / CARD_FILE).is_file()
+    card = [path for path in folder.iterdir() if has_card and path.name.startswith(CARD_FILES)]
     holds_experiment = exp_dir.is_relative_to(folder)
     digest = hashlib.sha256()
     for file in sorted(set(folder.rglob("*")).difference(card)):

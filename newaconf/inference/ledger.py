@@ -36,7 +36,7 @@ class LedgerEntry:
 
     `stamp` stands for the source while its files are untouched. `faults` counts the clips that failed or
     were cut short. A file that `transcribe` found, and did not write, has neither `content` nor `method`.
-    `asked_for` is a hash of the options that can be compared without loading the model, if any were given.
+    `asked_for` stands for the method while the options and the model's files are untouched.
     """
 
     name: str

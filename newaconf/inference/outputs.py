@@ -162,10 +162,8 @@ def _run(request: Request, options: Options, overwrite: bool, queue: WorkQueue |
     pending, stale = find_pending(request, documents, transcriber, overwrite)
     result = Transcription(stale=list(stale))
     if pending:
-        clips = [clip for document in documents for clip in document.clips]
-        method = transcriber.method(clips) if request.output else ""
-        finished = _transcribe_documents(list(pending), request, transcriber, method, queue)
-        _write(finished, pending, request, transcriber, method, result)
+        finished = _transcribe_documents(list(pending), request, transcriber, queue)
+        _write(finished, pending, request, transcriber, result)
     if request.output:
         remove_journal(request.output)
     return result
@@ -180,15 +178,12 @@ def _open_speakers(request: Request, documents: Sequence[Document]) -> Speakers 
 
 
 def _transcribe_documents(
-    documents: Sequence[Document],
-    request: Request,
-    transcriber: Transcriber,
-    method: str,
-    queue: WorkQueue | None,
+    documents: Sequence[Document], request: Request, transcriber: Transcriber, queue: WorkQueue | None
 ) -> Iterator[tuple[Document, list[Transcript]]]:
     """Yield each document with the transcripts of its clips, as soon as it has them all."""
     if not request.to_folder:
         (document,) = documents
+        method = transcriber.method(document.clips) if request.output else ""
         yield document, transcribe_resumably(transcriber, document.clips, request.output, method, queue)
         return
     # A part holds whole documents, so that all of it can be written when it is done.
@@ -205,7 +200,6 @@ def _write(
     pending: dict[Document, IfExists],
     request: Request,
     transcriber: Transcriber,
-    method: str,
     result: Transcription,
 ) -> None:
     """Write each document as soon as it is finished, so that a kill loses little, and add it to `result`."""
@@ -222,7 +216,8 @@ def _write(
         if document.path is None:
             result.text += content
             continue
-        origin, asked_for = document.origins[0], transcriber.asked_for(document.clips)
+        origin = document.origins[0]
+        method, asked_for = transcriber.method(document.clips), transcriber.asked_for(document.clips)
         try:
             ledger.write(
                 document.path, content, origin, method, asked_for, failed + cut_short, pending[document]

@@ -24,9 +24,9 @@ _OUTDATED = (
     "Out of date, since the recording or its segments have changed, but kept as it may have been edited: %s. "
     "Move a file away to have it made again."
 )
-_OTHER_OPTIONS = (
-    "These were made with other --speakers, --words or --script, or before the model's own language model "
-    "was added, changed or turned off. They are kept: %s. --overwrite makes them again."
+_OTHER_METHOD = (
+    "These were made with other options, or with another model or language model. They are kept: %s. "
+    "--overwrite makes them again."
 )
 _RENEWED = "Transcribing again, since the recording or its segments have changed: %s."
 _UNKNOWN = "Nothing says what these were made from, so they are taken to be of the present recordings: %s."
@@ -56,7 +56,7 @@ def _pending_in_folder(documents: Sequence[Document], transcriber: Transcriber, 
     paths_by_warning: dict[str, list[Path]] = defaultdict(list)
     for document in track(documents, "Checking transcripts"):
         path = document.path or Path()
-        if_exists, warning = _decide(document, path, ledger, overwrite, transcriber.asked_for(document.clips))
+        if_exists, warning = _decide(document, path, ledger, overwrite, transcriber)
         if if_exists:
             check_writable(path, overwrite=True)
             pending[document] = if_exists
@@ -70,7 +70,7 @@ def _pending_in_folder(documents: Sequence[Document], transcriber: Transcriber, 
 
 
 def _decide(
-    document: Document, path: Path, ledger: Ledger, overwrite: bool, asked_for: str | None
+    document: Document, path: Path, ledger: Ledger, overwrite: bool, transcriber: Transcriber
 ) -> tuple[IfExists | None, str | None]:
     """How to write a file in a folder, or None to leave it; and the warning to give, if any."""
     if not path.is_file():
@@ -87,7 +87,10 @@ def _decide(
         return None, _EDITED
     if is_unedited and entry.faults:
         return None, _INCOMPLETE
-    return None, _OTHER_OPTIONS if is_unedited and entry.asked_for != asked_for else None
+    if not is_unedited or (entry.asked_for and entry.asked_for == transcriber.asked_for(document.clips)):
+        return None, None
+    # Only now is the model loaded, to tell a real change from a copy or an option that changes nothing.
+    return None, None if entry.method and transcriber.accepts(entry.method, document.clips) else _OTHER_METHOD
 
 
 def _pending_file(

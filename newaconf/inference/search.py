@@ -42,9 +42,17 @@ _opening = threading.Lock()
 
 def lm_path(model: AcousticModel, lm: Lm) -> Path | None:
     """The file that `lm` stands for with this model, if any."""
-    if own := _own_lm(model, lm):
-        return own.checked_path()
-    return None if lm is None or isinstance(lm, bool) else Path(lm)
+    own = _own_lm(model, lm)
+    return own.checked_path() if own else given_lm(lm)
+
+
+def given_lm(lm: Lm) -> Path | None:
+    """The file that `lm` names, if it names one."""
+    if lm is None or isinstance(lm, bool):
+        return None
+    require(isinstance(lm, str | PathLike), f"'lm' must be a path or False, not a {type(lm).__name__}.")
+    require(Path(lm).is_file(), f"{Path(lm)}: No such file. Give an ARPA file or a KenLM binary.")
+    return Path(lm)
 
 
 def _own_lm(model: AcousticModel, lm: Lm) -> BundledLm | None:

@@ -3,23 +3,22 @@
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
 from newaconf.audio import Clip
-from newaconf.card import read_card
 from newaconf.decode import BeamSearch, Transcript
 from newaconf.diarisation import Speakers
 from newaconf.inference.documents import Request
 from newaconf.inference.recognizer import Recognizer, as_recognizer
-from newaconf.inference.search import Lm, Words, list_words, lm_path
+from newaconf.inference.search import Lm, Words, given_lm, list_words, lm_path, tuning_path
 from newaconf.inference.turns import TurnSegmenter
 from newaconf.model import CtcModel, Head, Precision, PrecisionSetting
 from newaconf.text import Script
 from newaconf.utils.errors import UserError, first_few, require
-from newaconf.utils.files import StrPath, digest, file_sha256
+from newaconf.utils.files import StrPath, digest, file_sha256, file_stamp
 
 logger = logging.getLogger(__name__)
 
@@ -49,13 +48,14 @@ class Options:
 
 
 class Transcriber:
-    """A function from clips to their transcripts. A run with nothing to do never loads its model."""
+    """A function from clips to their transcripts. It loads its model only when that is needed."""
 
     def __init__(self, request: Request, options: Options, speakers: Speakers | None) -> None:
         self.options, self._request, self._speakers = options, request, speakers
         self._segmenter = TurnSegmenter(speakers) if speakers else None
         self._words = None if options.words is None else list_words(options.words)
         self._words_digest = None if self._words is None else digest(sorted(set(self._words)))
+        self._stamp = self._take_stamp()  # Before the model is loaded, in case it is replaced meanwhile.
 
     def __call__(self, clips: Sequence[Clip]) -> list[Transcript]:
         transcripts = self.recognizer.transcribe_each(
@@ -90,14 +90,14 @@ class Transcriber:
         logger.info("Searching with the %s head%s: %s.", search.head, fused, search.settings)
         return search
 
-    # Ledgers store these two digests, so a new option may enter one only when it is given.
+    # Ledgers store the method, so a new option may enter it only when it is given.
 
     def method(self, clips: Sequence[Clip]) -> str:
         """A digest of the model and all its options."""
         return self._method_in(self.recognizer.precision, clips)
 
     def accepts(self, method: str, clips: Sequence[Clip]) -> bool:
-        """Whether a single output file with this `method` can be kept.
+        """Whether a file that was written with this `method` is what this run would write.
 
         With "auto", any precision will do, since another machine or release may have chosen another.
         """
@@ -112,19 +112,22 @@ class Transcriber:
         return digest([method, self.options.script]) if self.options.script else method
 
     def asked_for(self, clips: Sequence[Clip]) -> str | None:
-        """A digest of the options that are known without loading the model, or None if none were given."""
-        asked = [self._speakers and self._speakers.setting(clips), self._words_digest, self.options.script]
-        asked += [self._own_lm_digest] if self._own_lm_digest else []
-        return digest(asked) if any(asked) else None
-
-    @cached_property
-    def _own_lm_digest(self) -> str | None:
-        """It stands for the model's own language model and settings, if this run uses them."""
-        model = self.options.model
-        if self.options.lm not in (None, True):
+        """A stand-in for `method` that needs no model. It also changes when the model's files are copied."""
+        if self._stamp is None:
             return None
-        own = (model.model.card if isinstance(model, Recognizer) else read_card(Path(model))).lm
-        return digest([own.sha256, own.head, own.settings]) if own else None
+        return digest([self._stamp, self._speakers and self._speakers.setting(clips)])
+
+    def _take_stamp(self) -> str | None:
+        """A digest of the options and of their files' stamps. A model that is loaded already has none."""
+        options, request = self.options, self._request
+        if isinstance(options.model, Recognizer):
+            return None
+        files = [Path(options.model), *sorted(Path(options.model).glob("[!.]*"))]
+        if lm := given_lm(options.lm):
+            files += [lm, tuning_path(lm)]
+        stamps = [file_stamp(path) for path in files if path.is_file()]
+        chosen = replace(options, model=str(options.model), lm=options.lm is False, words=self._words_digest)
+        return digest([stamps, repr(chosen), request.timestamps, request.n_best])
 
     @cached_property
     def _model_and_search(self) -> list[object]:

@@ -19,9 +19,9 @@ from newaconf import __version__
 from newaconf.card import CARD_FILES, HUB_ID, LM_FILES, README_FILE, Card, Readme, copy_without_comments
 from newaconf.model import TOKENIZER_FILE, TRAINED_ON_FILE, TRANSFORMERS_FILES, AcousticModel, Loaded
 from newaconf.port.source import open_model
-from newaconf.text import Tokenizer
+from newaconf.text import TAG, WORD_START, Tokenizer
 from newaconf.utils.errors import UserError, first_few, first_line, require
-from newaconf.utils.files import StrPath, file_sha256, read_json, to_json
+from newaconf.utils.files import StrPath, file_sha256, read_json, read_text, to_json
 
 if TYPE_CHECKING:
     from huggingface_hub import RepoFile
@@ -33,6 +33,7 @@ _MODEL_FILES = (*CARD_FILES, TOKENIZER_FILE, TRAINED_ON_FILE, *TRANSFORMERS_FILE
 # transformers keeps whatever settings a model came with, among them the paths that it was loaded from.
 _PATH_KEY = re.compile(r"(^|_)(path|file|dir)s?$")
 _ABSOLUTE_PATH = re.compile(r"(~?/|[A-Za-z]:[\\/]|\\\\)[^\\/]+[\\/]")
+_SHORTEST_TELLING_PIECE = 4
 
 
 @dataclass(frozen=True)
@@ -115,7 +116,9 @@ def _write_for_others(model: AcousticModel, folder: Path, repo: str, with_lm: bo
     shared.save(folder)
     (folder / README_FILE).write_bytes(str(readme).encode())
     if (path := folder / TOKENIZER_FILE).is_file():
-        path.write_bytes(Tokenizer.load(path).without_provenance().serialised)
+        tokenizer = Tokenizer.load(path)
+        path.write_bytes(tokenizer.without_provenance().serialised)
+        _mention_words(tokenizer)
     for path in folder.glob("*config.json"):
         path.write_bytes(to_json(_without_paths(read_json(path))).encode())
 
@@ -125,6 +128,7 @@ def _readme(model: AcousticModel, own: Card, sent: Card, repo: str) -> Readme:
     earlier, readme = Readme.read(own.readme), model.readme(sent, repo)
     if earlier is None:
         if own.readme and own.readme.exists():
+            read_text(own.readme)  # It may be a card in another encoding, whose notes must not be lost.
             logger.warning("%s is not a card that newaconf wrote, so a new one is sent instead.", own.readme)
         return readme
     if earlier.is_edited or earlier.notes.strip():
@@ -137,6 +141,14 @@ def _readme(model: AcousticModel, own: Card, sent: Card, repo: str) -> Readme:
         "card, and add your text below the last line of that.",
     )
     return earlier
+
+
+def _mention_words(tokenizer: Tokenizer) -> None:
+    """The model cannot do without its pieces, and from a small corpus they may be whole words and names."""
+    spoken = {piece.strip(WORD_START) for piece in tokenizer.pieces if not TAG.fullmatch(piece)}
+    if words := [each for each in spoken if len(each) >= _SHORTEST_TELLING_PIECE]:
+        longest = first_few(sorted(words, key=lambda each: (-len(each), each)), 10)
+        logger.warning("%s has words, or parts of them, from its text: %s.", TOKENIZER_FILE, longest)
 
 
 def _without_paths(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -88,13 +88,49 @@ def test_the_ledger_knows_which_language_model_wrote_a_file(cli):
     assert all("greedy" in name for _, name in stated())
 
 
-def test_a_folder_of_drafts_is_kept_with_a_warning_once_the_language_model_differs(cli):
-    def warns(*options):
-        return "They are kept" in cli("transcribe", "model", "test.wav", "-o", "drafts/", *options).err
+def test_a_folder_of_drafts_is_kept_with_a_warning_once_the_model_or_its_search_differs(cli):
+    def warns(*options, model="model"):
+        outcome = cli("transcribe", model, "test.wav", "-o", "drafts/", *options)
+        assert outcome.status == 0
+        return "They are kept" in outcome.err
 
-    assert [warns(), warns(), warns("--no-lm")] == [False, False, True]
+    assert [warns(), warns(), warns("--no-lm"), warns("--beam", 3)] == [False, False, True, True]
+    assert [warns("--lm", "other.arpa"), warns("--lm", "words.arpa")] == [True, False]
+    assert [warns(model="plain"), warns(model=shutil.copytree("model", "copy"))] == [True, False]
     newaconf.bundle("model", lm="other.arpa", overwrite=True)
-    assert [warns(), warns("--overwrite"), warns()] == [True, False, False]
+    assert [warns(), warns("--lm", "words.arpa", "--overwrite"), warns("--lm", "words.arpa")] == [
+        True,
+        False,
+        False,
+    ]
+    Path("words.arpa.tuned.json").unlink()
+    assert [warns("--lm", "words.arpa"), warns("--no-lm", "--overwrite")] == [True, False]
+    tiny_model(seed=1).save("model", overwrite=True)
+    assert warns("--no-lm")
+
+
+def test_a_folder_of_drafts_is_checked_without_loading_the_model_unless_that_is_loaded(monkeypatch, caplog):
+    newaconf.transcribe("model", "test.wav", "drafts/")
+    with monkeypatch.context() as patch:
+        patch.delattr("newaconf.inference.transcriber.as_recognizer")
+        newaconf.transcribe("model", "test.wav", "drafts/")
+    newaconf.transcribe(asr := newaconf.load("model"), "test.wav", "drafts/")
+    assert "They are kept" not in caplog.text
+    asr.model.ctc_head.bias.data[2] += 1
+    newaconf.transcribe(asr, "test.wav", "drafts/")
+    assert "They are kept" in caplog.text
+
+
+@pytest.mark.parametrize("lm", ["absent.arpa", "", "model", 3])
+def test_what_is_no_language_model_is_a_users_error(lm):
+    with pytest.raises(newaconf.UserError, match=r"No such file|must be a path"):
+        text("model", lm=lm)
+
+
+def test_the_language_model_is_deleted_when_that_is_asked_for(cli):
+    assert cli("bundle", "model", "--no-lm", "--overwrite").status == 0
+    assert (text("model"), LM.exists()) == (text("plain"), False)
+    assert all("greedy" in name for _, name in stated())
 
 
 def test_a_copy_with_a_danda_head_keeps_the_search_but_not_the_scores():
@@ -216,6 +252,7 @@ def test_the_card_has_the_hubs_metadata_and_nothing_private(cli):
         (["--base-license", "mit"], "--base-model"),
         (["--lm", "test.jsonl", "--overwrite"], "test.jsonl"),
         (["--lm", "absent.arpa"], "absent.arpa"),
+        (["--test", "test.jsonl", "--no-lm"], "--overwrite"),
     ],
 )
 def test_a_mistake_changes_nothing(cli, options, message):
@@ -249,4 +286,7 @@ def test_a_recipe_bundles_what_is_best_on_dev_and_its_stages_stay_up_to_date(fus
     card = newaconf.load("exp/model").model.card
     assert (card.lm and card.lm.head, card.languages) == (head, ["ne"])
     assert {split for split, _ in stated("exp/model")} == {"dev"}
-    assert (stage.is_up_to_date(), network_files(exp / "model")) == (True, before)
+    assert network_files(exp / "model") == before
+    for name in ("README.md.bak", "language_model.arpa.tuned.json"):
+        (exp / "model" / name).write_text("{}")
+    assert stage.is_up_to_date()

@@ -106,10 +106,17 @@ def test_notes_and_edits_are_sent_but_no_other_readme_and_no_stale_one(cli, hub)
     written = README.read_text("utf-8")
     assert "Sunita" not in sent("Recorded at Sunita's house")
     assert sent(written + "Ask first.\n").endswith("Ask first.\n")
+    README.write_text(written + "Ask first.\n", "utf-16")
+    assert "Save it as UTF-8" in cli("push", "model", "owner/name", "--overwrite").err
     edited = written.replace("language:", "tags: [newari]\nlanguage:")
     assert sent(edited) == edited
     tiny_model(seed=1).save("model", overwrite=True)
     assert "out of date" in sent(edited)
+
+
+def test_words_among_the_pieces_are_named_before_anything_is_sent(cli, hub):
+    tiny_model(["<unk>", "<blank>", "▁", "क", "▁कख", "▁सुनिता"]).save("pieces")
+    assert "from its text: सुनिता." in cli("push", "pieces", "owner/name", "--dry-run").err
 
 
 def test_what_other_tools_recorded_in_the_files_stays_behind(hub):

@@ -208,7 +208,8 @@ def test_a_folder_does_not_pass_off_drafts_that_were_asked_for_otherwise(cli, as
         assert is_reported(*options)
     Path("talk.rttm").write_text(RTTM.replace("Sita", "Gita"), "utf-8")
     assert is_reported(*turns)
-    assert [is_reported(*words, "--beam", 2, "--overwrite"), is_reported(*words)] == [False, False]
+    words += ["--beam", 2]
+    assert [is_reported(*words, "--overwrite"), is_reported(*words)] == [False, False]
     assert (
         "missing.txt" in cli("transcribe", "model", "talk.wav", "-o", "drafts/", "--words", "missing.txt").err
     )

@@ -60,7 +60,7 @@ def test_overwrite_renews_a_folder_but_for_what_was_corrected(cli, form):
     cli("transcribe", "old", *options)
     corrected, before = correct(DRAFTS / a), visible(DRAFTS)
     again = cli("transcribe", "new", *options)
-    assert (again.status, "warning" in again.err, visible(DRAFTS)) == (0, False, before)
+    assert (again.status, f"They are kept: {DRAFTS / b}." in again.err, visible(DRAFTS)) == (0, True, before)
 
     outcome, after = cli("transcribe", "new", *options, "--overwrite"), visible(DRAFTS)
     assert (outcome.status, a in outcome.err) == (0, True)
@@ -111,10 +111,10 @@ def test_a_replaced_recording_is_noticed_in_a_copy_of_the_folders_and_a_new_date
     options = "tapes", "--format", "srt", "-o", "drafts/"
     cli("transcribe", "old", *options)
     corrected, before = correct(DRAFTS / "a.srt"), visible(DRAFTS)
-    for name in ("tapes", "drafts", "new"):
+    for name in ("tapes", "drafts", "old", "new"):
         shutil.copytree(name, f"usb/{name}", copy_function=shutil.copyfile)
     monkeypatch.chdir("usb")
-    outcome = cli("transcribe", "new", *options)
+    outcome = cli("transcribe", "old", *options)
     assert (outcome.status, "warning" in outcome.err, visible(DRAFTS)) == (0, False, before)
 
     replace_tape("a")
