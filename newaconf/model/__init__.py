@@ -13,9 +13,15 @@ from newaconf.model.base import (
     Mask,
     Seq2SeqModel,
 )
-from newaconf.model.conformer import ConformerLayer, EncoderConfig, MaskedBatchNorm, position_encoding
+from newaconf.model.conformer import (
+    ConformerEncoder,
+    ConformerLayer,
+    EncoderConfig,
+    MaskedBatchNorm,
+    position_encoding,
+)
 from newaconf.model.conformer_model import ConformerConfig, ConformerModel
-from newaconf.model.derived import forget_outdated, hooks_of, is_intercepted, own_attributes
+from newaconf.model.derived import forget_outdated, hooks_of, is_watched, own_attributes
 from newaconf.model.device import choose_device, describe_device, exact_float32, has_fast_bf16
 from newaconf.model.features import (
     LOG_GUARD,

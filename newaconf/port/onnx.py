@@ -80,7 +80,7 @@ def _check_exportable(model: ConformerModel, folder: Path, overwrite: bool) -> N
         not (folder / WEIGHTS_FILE).exists(),
         f"{folder} holds a model, whose {CONFIG_FILE} would be lost. Export to {folder / 'onnx'}, say.",
     )
-    for name in _GRAPH_FILES:
+    for name in (*_GRAPH_FILES, *_TOKEN_FILES, CONFIG_FILE):
         check_writable(folder / name, overwrite=overwrite)
     require(
         importlib.util.find_spec("onnxscript") is not None,

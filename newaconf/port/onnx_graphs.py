@@ -5,6 +5,7 @@ and `OUTPUTS` its outputs. Parts are joined by these names.
 """
 
 import math
+from typing import cast
 
 import numpy as np
 import torch
@@ -13,10 +14,11 @@ from torch.nn import functional
 
 from newaconf.model import (
     LOG_GUARD,
+    ConformerEncoder,
     ConformerModel,
     FrontendConfig,
     Transducer,
-    is_intercepted,
+    is_watched,
     padding_mask,
     position_encoding,
     slaney_corners,
@@ -29,7 +31,7 @@ _IMPOSSIBLE_LOG_PROB = -100.0
 _SHERPA_FLOOR = 2.0**-23
 _SHERPA_TRANSDUCER_TOP_HZ = 7600
 _SHERPA_VARIANCE_GUARD, _SHERPA_SAMPLES_FRAME_SECONDS = 1e-5, 0.02
-_LARGEST_STANDARD_MEAN = 3.0
+_LARGEST_NORMALISED_MEAN_SQUARE = 2.0  # It is 1 at most, and this leaves room for rounding.
 
 
 def trace_graphs(model: ConformerModel) -> dict[str, Graph]:
@@ -43,8 +45,7 @@ def trace_graphs(model: ConformerModel) -> dict[str, Graph]:
 
     features = trace(Features(factor), audio_signal, length, same_mels, free=[(0, 2), (0,)])
     features = features._replace(weights=[same_mels], may_round=False)
-    subsampling = trace(Subsampling(model), audio_signal.mT.contiguous(), length, free=[(0, 1), (0,)])
-    encoder = [subsampling, *_trace_layers(model, x, lengths)]
+    encoder = _trace_encoder(model, audio_signal.mT.contiguous(), length, x)
     # With no `normalize_type`, sherpa-onnx leaves that to `Features`.
     metadata = {
         "vocab_size": len(model.tokenizer),
@@ -74,20 +75,24 @@ def trace_graphs(model: ConformerModel) -> dict[str, Graph]:
     return graphs
 
 
-def _trace_layers(model: ConformerModel, x: Tensor, lengths: Tensor) -> list[Part]:
-    """Layers that differ only in their weights share one trace. A user may have changed or hooked some."""
-    positions = position_encoding(model.config.encoder, x.shape[1], x.device)
-    example = x, positions, padding_mask(lengths, x.shape[1])
-    free = [(0, 1), (0,) if model.config.encoder.positions == "relative" else (1,), (0, 1)]
-    traces: dict[object, Part] = {}
-    parts = []
-    for layer in model.encoder.layers:
-        kind = layer if any(map(is_intercepted, layer.modules())) else repr(layer)
-        weights = list(layer.state_dict().values())
-        if kind not in traces:
-            traces[kind] = trace(Layer(layer), *example, weights, free=free)
-        parts.append(traces[kind]._replace(weights=weights))
-    return parts
+def is_as_built(model: ConformerModel) -> bool:
+    """Whether the encoder is what its settings describe. A user may have hooked or replaced parts of it."""
+    with torch.device("meta"):
+        built = ConformerEncoder(model.config.encoder, model.config.frontend.mels)
+    return repr(model.encoder) == repr(built) and not is_watched(model.encoder)
+
+
+def _trace_encoder(model: ConformerModel, features: Tensor, length: Tensor, x: Tensor) -> list[Part]:
+    """The layers share one trace, unless the encoder has been changed. `x` is an example of their input."""
+    if not is_as_built(model):
+        return [trace(WholeEncoder(model), features, length, free=[(0, 1), (0,)])]
+    config, layers = model.config.encoder, model.encoder.layers
+    weights = [list(layer.state_dict().values()) for layer in layers]
+    example = x, position_encoding(config, x.shape[1], x.device), padding_mask(length // 4, x.shape[1])
+    free = [(0, 1), (0,) if config.positions == "relative" else (1,), (0, 1)]
+    layer = trace(Layer(layers[0]), *example, weights[0], free=free)
+    subsampling = trace(Subsampling(model), features, length, free=[(0, 1), (0,)])
+    return [subsampling, *(layer._replace(weights=each) for each in weights)]
 
 
 def _trace_steps(transducer: Transducer, encoder_out: Tensor) -> dict[str, Graph]:
@@ -110,8 +115,8 @@ def _trace_steps(transducer: Transducer, encoder_out: Tensor) -> dict[str, Graph
 class Features(nn.Module):
     """Passes NeMo's normalised features through, and turns sherpa-onnx's log-mels into nearly the same.
 
-    One file serves both. The two are told apart by the mean of each mel, which normalising makes zero.
-    Left as they are, the lowest mels are far below that even in the loudest clip, because of pre-emphasis.
+    One file serves both. The two are told apart by the mean square of each mel. Left as they are, mels
+    differ so much from each other, or over time, that no level of the clip keeps them all near zero.
     """
 
     OUTPUTS = ("features", "length", "last_is_unread")
@@ -126,10 +131,14 @@ class Features(nn.Module):
         Of a CTC head's frames, sherpa-onnx does not read a last one that is only partly filled.
         """
         given = audio_signal.mT
-        sums = given.masked_fill(padding_mask(length, given.shape[1])[..., None], 0).sum(1)
-        is_sherpas = sums.abs().amax(1) > _LARGEST_STANDARD_MEAN * length
+        squares = given.masked_fill(padding_mask(length, given.shape[1])[..., None], 0).square().sum(1)
+        # onnx-asr normalises a single frame to NaN. That fails this test too, and is corrected to zeros.
+        is_sherpas = ~(squares <= _LARGEST_NORMALISED_MEAN_SQUARE * length[:, None]).all(1)
         corrected = standardise(_half_a_frame_earlier(_guarded(given) @ mel_map, length), length)
         features = torch.where(is_sherpas[:, None, None], corrected, given)
+        # For a clip under 5 ms, sherpa-onnx gives no frame at all, and a convolution needs one.
+        missing = cast(int, (length.amax(0) == 0).long().item())
+        features = torch.cat((features, features.new_zeros(features.shape[0], missing, features.shape[2])), 1)
         return features, length.clone(), is_sherpas & (length % self.factor > 0)
 
 
@@ -179,8 +188,22 @@ class SampleFeatures(nn.Module):
 # The encoder and the CTC head
 
 
+class WholeEncoder(nn.Module):
+    """The encoder as one part, which takes seconds for each layer to trace."""
+
+    OUTPUTS = ("x", "encoded_lengths")
+
+    def __init__(self, model: ConformerModel) -> None:
+        super().__init__()
+        self.encoder = model.encoder
+
+    def forward(self, features: Tensor, length: Tensor) -> tuple[Tensor, Tensor]:
+        encoded = self.encoder(features, length)
+        return encoded.frames, encoded.lengths
+
+
 class Subsampling(nn.Module):
-    """All that the layers need."""
+    """The start of the encoder, which gives all that the layers need."""
 
     OUTPUTS = ("x", "positions", "padding", "encoded_lengths")
 

@@ -1,5 +1,9 @@
-"""An exported model, run by the programs that it is exported for."""
+"""An exported model, run by the programs that it is exported for.
 
+An export takes 20 s, so the quick tests share two: one of IndicConformer, and one of a tiny hybrid.
+"""
+
+import copy
 import json
 from dataclasses import replace
 from itertools import groupby
@@ -13,10 +17,13 @@ import torch
 from sherpa_onnx import OfflineRecognizer
 
 import newaconf
+from newaconf.audio import Clip, read_audio
 from newaconf.cli import main
 from newaconf.decode import ctc_greedy, decode_greedily
 from newaconf.model import FrontendConfig, TransducerConfig, pad, save_model, standardise
-from newaconf.port.onnx_graphs import Features
+from newaconf.port import export_onnx
+from newaconf.port.onnx_graphs import Features, is_as_built
+from newaconf.port.onnx_parts import trace
 from newaconf.scoring import score
 from tests.helpers import RATE, ROOT, TONES, noise, read_jsonl, snapshot, tiny_model
 from tests.port.archives import NEMO_3, Archive
@@ -106,21 +113,28 @@ def by_sherpa_on_our_features(folder, model, clips, scratch):
     return texts
 
 
-def exported(source, folder):
+def exported(source, folder, language=None):
     with pytest.raises(SystemExit, match="0"):
-        main(["export", str(source), str(folder)])
-    return newaconf.load(source, device="cpu").model, folder
+        main(["export", str(source), str(folder), *(["--language", language] if language else [])])
+    return newaconf.load(source, device="cpu", language=language).model, folder
 
 
 @pytest.fixture(scope="module")
-def kriti(shared, tmp_path_factory):
-    """IndicConformer's RNN-T, its export, and upstream's transcripts."""
-    rows = read_jsonl(shared / "checkpoints/indicconformer/expected.jsonl")
-    return *exported(shared / "checkpoints/kriti", tmp_path_factory.mktemp("onnx")), rows
+def indic(shared, tmp_path_factory):
+    """IndicConformer, its export, and upstream's transcripts."""
+    source = shared / "checkpoints/indicconformer"
+    model, folder = exported(source / "small.nemo", tmp_path_factory.mktemp("onnx"), "ne")
+    return model, folder, read_jsonl(source / "expected.jsonl")
 
 
 @pytest.fixture(scope="module")
-def hybrid(tmp_path_factory):
+def traces():
+    """The parts of `hybrid`'s graphs, by the class of their module."""
+    return {}
+
+
+@pytest.fixture(scope="module")
+def hybrid(tmp_path_factory, traces):
     """As training makes one. Its predictor's weights are large, so that what it has said matters."""
     pieces, transducer = ("▁", *TONES, "<unk>"), TransducerConfig(8, 2, 12, "tanh", max_symbols=3)
     model = tiny_model(pieces, transducer=transducer, positions="rotary", layers=2)
@@ -133,18 +147,68 @@ def hybrid(tmp_path_factory):
     model.ctc_head.bias.data[pieces.index("<unk>")] = -100
     folder = tmp_path_factory.mktemp("hybrid")
     save_model(model, folder)
-    return exported(folder, folder / "onnx")
+
+    def kept_trace(module, *example, **options):
+        return traces.setdefault(type(module), trace(module, *example, **options))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("newaconf.port.onnx_graphs.trace", kept_trace)
+        return exported(folder, folder / "onnx")
 
 
-def test_a_ctc_model_gives_nemos_log_probs_and_replaces_an_earlier_export(cli, tmp_path):
+@pytest.fixture
+def hybrid_again(hybrid, traces, monkeypatch):
+    """A copy of `hybrid`'s model, whose export traces only the parts that the first did not have."""
+
+    def kept_trace(module, *example, **options):
+        return traces.get(type(module)) or trace(module, *example, **options)
+
+    monkeypatch.setattr("newaconf.port.onnx_graphs.trace", kept_trace)
+    return copy.deepcopy(hybrid[0])
+
+
+@pytest.mark.parametrize(
+    ("head", "stems"),
+    [
+        ("ctc", ("model", "model-samples")),
+        ("rnnt", ("encoder-model", "decoder", "joiner", "decoder_joint-model")),
+    ],
+)
+def test_a_model_with_one_head_replaces_an_earlier_export(cli, hybrid, hybrid_again, tmp_path, head, stems):
+    model, (_, whole), out = hybrid_again, hybrid, tmp_path / "onnx"
+    setattr(model, "transducer" if head == "ctc" else "ctc_head", None)
+    model.config = model.config.trained(model.config.text, [head], model.config.transducer)
+    save_model(model, tmp_path / "model")
+    out.mkdir()
+    for path in whole.iterdir():
+        (out / path.name).write_text("an earlier model's")
+    assert "--overwrite" in cli("export", tmp_path / "model", out).err
+    assert f"'nemo-conformer-{head}'" in cli("export", tmp_path / "model", out, "--overwrite").err
+    names = [stem + suffix for stem in stems for suffix in (".onnx", ".int8.onnx")]
+    graphs = {path.name: path.read_bytes() for path in out.glob("*.onnx")}
+    assert graphs == {name: (whole / name).read_bytes() for name in names}
+
+
+def test_a_ctc_head_gives_upstreams_log_probs_and_transcripts(indic, shared, slr43_test_audio):
+    model, folder, rows = indic
+    path = min((shared / "data/slr54").rglob("*.flac"), key=lambda path: path.name)
+    features = model.frontend(*pad([torch.from_numpy(read_audio(Clip(path), RATE))], model.device))
+    expected = np.load(shared / "checkpoints/indicconformer/expected.npz")[f"{path.stem}.log_probs"]
+    np.testing.assert_allclose(run_graph(folder / "model.onnx", *features)[0], expected, atol=1e-3, rtol=0)
+
+    upstream, clips = [row["ctc"] for row in rows[:20]], slr43_test_audio[:20]
+    assert score(upstream, by_sherpa(sherpa_on_samples(folder), clips)).cer < 1
+    loaded = load_in_onnx_asr("nemo-conformer-ctc", folder)
+    alone = [loaded.recognize(clip) for clip in clips]
+    assert score(upstream, alone).cer < 5
+    assert loaded.recognize(clips[:8]) == alone[:8]
+    assert score(upstream, by_sherpa(sherpa_ctc(folder), clips)).cer < 12
+
+
+@pytest.mark.slow
+def test_a_nemo_3_model_gives_nemos_log_probs(tmp_path):
     source, expected = Archive.tiny().only_ctc().write(tmp_path / "a.nemo"), np.load(NEMO_3 / "expected.npz")
-    for name in ("encoder-model.onnx", "joiner.int8.onnx"):
-        (tmp_path / name).write_text("an earlier model's")
-    assert "--overwrite" in cli("export", source, tmp_path).err
-    assert "'nemo-conformer-ctc'" in cli("export", source, tmp_path, "--overwrite").err
-    graphs = {"model.onnx", "model.int8.onnx", "model-samples.onnx", "model-samples.int8.onnx"}
-    assert {path.name for path in tmp_path.glob("*.onnx")} == graphs
-
+    exported(source, tmp_path)
     features = expected["0.features"].T[None]
     inputs = {"audio_signal": features, "length": np.array(features.shape[2:])}
     (found,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, inputs)
@@ -171,16 +235,27 @@ def test_a_ctc_model_keeps_its_cer_on_the_programs_own_features(shared, slr43_te
     assert score(upstream, transcripts).cer < 9  # Uncorrected, its features change 13% of the characters.
 
 
-def test_a_transducer_gives_upstreams_transcripts_with_upstreams_start(kriti, slr43_test_audio, tmp_path):
-    (model, folder, rows), clips = kriti, slr43_test_audio[:20]
+def test_a_transducer_gives_upstreams_transcripts_with_upstreams_start(indic, slr43_test_audio, tmp_path):
+    (model, folder, rows), clips = indic, slr43_test_audio[:20]
     upstream = [row["rnnt"] for row in rows[:20]]
     assert upstream != [row["rnnt_zero_start"] for row in rows[:20]]
     assert by_onnx_asr_on_our_features(folder, model, clips) == upstream
     assert by_sherpa_on_our_features(folder, model, clips, tmp_path) == upstream
 
 
-def test_a_transducer_keeps_its_wer_on_the_programs_own_features(kriti, shared, slr43_test_audio):
-    _, folder, rows = kriti
+def test_a_transducer_stays_near_upstream_on_the_programs_own_features(indic, slr43_test_audio):
+    (_, folder, rows), clips = indic, slr43_test_audio[:25]
+    upstream = [row["rnnt"] for row in rows[:25]]
+    assert score(upstream, load_in_onnx_asr("nemo-conformer-rnnt", folder).recognize(clips)).cer < 5
+    for suffix in (".onnx", ".int8.onnx"):
+        # Uncorrected, sherpa-onnx's features change over a quarter of the characters.
+        assert score(upstream, by_sherpa(sherpa_transducer(folder, suffix=suffix), clips)).cer < 20
+
+
+@pytest.mark.slow
+def test_kriti_keeps_its_wer_on_the_programs_own_features(shared, slr43_test_audio, tmp_path):
+    _, folder = exported(shared / "checkpoints/kriti", tmp_path)
+    rows = read_jsonl(shared / "checkpoints/indicconformer/expected.jsonl")
     loaded = load_in_onnx_asr("nemo-conformer-rnnt", folder)
     texts = [row["text"] for row in read_jsonl(shared / "data/slr43/test.jsonl")]
     upstream = score(texts, [row["rnnt"] for row in rows]).wer
@@ -188,7 +263,6 @@ def test_a_transducer_keeps_its_wer_on_the_programs_own_features(kriti, shared, 
     for suffix in (".onnx", ".int8.onnx"):
         transcripts = by_sherpa(sherpa_transducer(folder, suffix=suffix), slr43_test_audio)
         assert score(texts, transcripts).wer < upstream + 1
-        # Uncorrected, sherpa-onnx's features change over a quarter of the characters.
         assert score([row["rnnt"] for row in rows], transcripts).cer < 20
 
 
@@ -252,6 +326,17 @@ def test_the_last_frame_is_moved_to_where_sherpa_reads_it(hybrid, monkeypatch):
     )
 
 
+def test_sherpas_features_are_told_from_normalised_ones_at_any_level(indic, slr43_test_audio, monkeypatch):
+    """Rumble flattens the mels, so that at some level, as of quiet 16-bit samples, all lie around zero."""
+    model, folder, _ = indic
+    clip = slr43_test_audio[0][:32_000]
+    clip = clip + np.convolve(noise(len(clip)), 0.95 ** np.arange(100, dtype=np.float32), "same") / 10
+    log_mels, lengths = unnormalised(model, [clip * 2 ** (step / 2) for step in range(6, 31)], monkeypatch)
+    assert log_mels[:, : lengths[0]].mean(1).abs().amax(1).min() < 3
+    found = run_graph(folder / "model.onnx", log_mels, lengths).exp()
+    assert (found - found[-1]).abs().max() < 1e-3
+
+
 def test_frames_that_are_5_ms_late_are_moved_back(slr43_test_audio, monkeypatch):
     model, clip = tiny_model(), slr43_test_audio[0][: 160 * 300 + 80]
     ours, _ = model.frontend(*pad([torch.from_numpy(clip)], model.device))
@@ -278,10 +363,49 @@ def test_given_samples_sherpa_writes_our_transcript_at_our_times(hybrid, level):
 
 
 @pytest.mark.parametrize("suffix", [".onnx", ".int8.onnx"])
-def test_sherpa_takes_silence_and_the_shortest_clips(hybrid, suffix):
-    _, folder = hybrid
-    for load in (sherpa_ctc, sherpa_on_samples, sherpa_transducer):
-        assert len(by_sherpa(load(folder, suffix=suffix), [np.zeros(8000, np.float32), noise(400)])) == 2
+def test_sherpa_takes_silence_and_the_shortest_clips(indic, suffix):
+    model, folder, _ = indic
+    clips = [np.zeros(32_000, np.float32), *map(noise, (0, 50, 100, 400))]
+    for load, head in ((sherpa_ctc, "ctc"), (sherpa_on_samples, "ctc"), (sherpa_transducer, "rnnt")):
+        (silence,) = decode_greedily(model, head, encode(model, clips[:1]))
+        assert by_sherpa(load(folder, suffix=suffix), clips)[:3] == [silence.text, "", ""]
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_onnx_asr_takes_silence_and_the_shortest_clips(indic):
+    _, folder, _ = indic
+    for kind in ("nemo-conformer-ctc", "nemo-conformer-rnnt"):
+        loaded = load_in_onnx_asr(kind, folder)
+        for size in (32_000, 100, 200, 400):
+            assert loaded.recognize(np.zeros(size, np.float32)) == ""
+
+
+def hook_the_encoder(model):
+    model.encoder.register_forward_hook(lambda _, __, encoded: encoded._replace(frames=-encoded.frames))
+
+
+def change_one_layer(model):
+    model.encoder.layers[1].norm.eps = 1.0
+
+
+@pytest.mark.parametrize("change", [hook_the_encoder, change_one_layer])
+def test_a_changed_encoder_is_noticed(change):
+    model = tiny_model(layers=2)
+    assert is_as_built(model)
+    change(model)
+    assert not is_as_built(model)
+
+
+@pytest.mark.slow
+def test_a_changed_encoder_is_exported_as_it_runs(hybrid_again, tmp_path):
+    model, clips = hybrid_again, [noise(30_000)]
+    hook_the_encoder(model)
+    change_one_layer(model)
+    export_onnx(model, tmp_path)
+    features = model.frontend(*pad([torch.from_numpy(clips[0])], model.device))
+    ours = model.log_probs(encode(model, clips).frames)
+    torch.testing.assert_close(run_graph(tmp_path / "model.onnx", *features), ours, atol=1e-4, rtol=0)
+    assert 1e-4 < (run_graph(tmp_path / "model.int8.onnx", *features) - ours).abs().max() < 0.1
 
 
 def test_the_graphs_are_valid_and_hold_no_paths(hybrid):
