@@ -59,7 +59,7 @@ parse_options() {
   # shellcheck source=recipes/cmd.sh
   source "$recipes/cmd.sh"
   export PATH=$PATH:$recipes/../.venv/bin
-  type -P newaconf > /dev/null || die "newaconf is not installed. Run 'make install' in $(dirname "$recipes")."
+  type -P newaconf > /dev/null || die "newaconf is not installed here. Activate its environment, or run 'make install' in $(dirname "$recipes")."
 }
 
 check_options() {

@@ -20,7 +20,7 @@ from newaconf.cli import data, decoding, evaluation, models, recipe, serving, sh
 from newaconf.utils.errors import UserError
 
 app = typer.Typer(
-    help="Speech recognition for endangered languages written in Devanagari.",
+    help="Speech recognition for endangered languages, in Devanagari or any other script.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

@@ -208,6 +208,6 @@ def tune(
     print(f"Dev CER {greedy.cer:.2f} to {best.cer:.2f}, WER {greedy.wer:.2f} to {best.wer:.2f}.")
     if tuning.lowers_both_rates(tuning.best) and Path(model).is_dir():
         command = shlex.join(["newaconf", "bundle", model, "--lm", str(lm)])
-        logger.info("To have the model use this language model by default, run: %s", command)
+        logger.info("A recipe makes this language model the default. Outside a recipe, run: %s", command)
     if best.failed:
         raise SystemExit(SOME_CLIPS_FAILED)

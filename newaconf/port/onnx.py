@@ -43,6 +43,7 @@ def export_onnx(
     }
     if model.transducer:
         config["max_tokens_per_step"] = model.transducer.config.max_symbols
+    logger.info("Tracing the model's graphs, which takes a while.")
     files = _graph_files(model) | {CONFIG_FILE: to_json(config).encode()}
     files |= dict.fromkeys(_TOKEN_FILES, tokens.encode())
     write_outputs(
@@ -84,5 +85,5 @@ def _check_exportable(model: ConformerModel, folder: Path, overwrite: bool) -> N
         check_writable(folder / name, overwrite=overwrite)
     require(
         importlib.util.find_spec("onnxscript") is not None,
-        "Exporting needs another package. Run: pip install onnxscript",
+        'Exporting needs more packages. In newaconf\'s folder, run: pip install ".[onnx]"',
     )

@@ -5,6 +5,7 @@ An export takes 20 s, so the quick tests share two: one of IndicConformer, and o
 
 import copy
 import json
+import sys
 from dataclasses import replace
 from itertools import groupby
 
@@ -429,3 +430,9 @@ def test_what_would_not_work_is_refused(cli, tmp_path, frontend, out, message):
     before = snapshot(tmp_path)
     assert message in cli("export", tmp_path / "model", tmp_path / out).err
     assert snapshot(tmp_path) == before
+
+
+def test_without_the_extra_the_message_says_what_to_install(cli, tmp_path, monkeypatch):
+    save_model(tiny_model(), tmp_path / "model")
+    monkeypatch.setitem(sys.modules, "onnxscript", None)
+    assert 'pip install ".[onnx]"' in cli("export", tmp_path / "model", tmp_path / "onnx").err
