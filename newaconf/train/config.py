@@ -35,7 +35,7 @@ TrainedHeads = Literal["ctc", "rnnt", "hybrid"]
 
 _PRESETS = {path.stem: path for path in (Path(__file__).parent / "presets").glob("*.yaml")}
 # These presets list only how they differ from another.
-_BASE_PRESETS = {"cpu-hour": "scratch", "frozen-then-tuned": "frozen"}
+_BASE_PRESETS = {"cpu-hour": "scratch", "student": "scratch", "frozen-then-tuned": "frozen"}
 _MAX_EPOCHS = 10_000
 _MAX_KEY_PARTS = 10
 
@@ -129,6 +129,7 @@ class TrainConfig:
     dropout: ShareBelowOne = 0.1
     intermediate_ctc_weight: ShareBelowOne = 0.0
     teacher_weight: NonNegativeFloat = 10.0  # Of a student's error in predicting its teacher's states.
+    vary_voices: bool = False  # Whether a student's features are warped and mixed.
     tokenizer_type: TokenizerType = "bpe"  # For a run that has to learn its tokenizer.
     keep_tokenizer: bool = False
     replace_foreign_tokenizer: bool = True
@@ -207,10 +208,10 @@ def load_config(
     """Return the settings that `--config name` and a `--set` for each of `assignments` stand for.
 
     `name` is a preset, or a YAML file to lay over the default. An assignment is `section.key=value`.
-    When `fine_tuning`, `default` is the preset of the model's family, if that has one.
+    `default` is the preset of the model's family or of the kind of run, if that has one.
     """
     name = os.fspath(name)
-    preset = default if fine_tuning else "scratch"
+    preset = default or (None if fine_tuning else "scratch")
     changes: dict[str, Any] = {}
     sources = []
     if name in _PRESETS:

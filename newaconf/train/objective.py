@@ -20,6 +20,7 @@ class Objective:
     """Makes the task of a run. A subclass may also bring clips, whose labels `texts` can spell."""
 
     texts: Sequence[str] = ()
+    preset: str | None = None  # The default for a new model, if that is not `scratch`.
 
     def __init__(self, make_task: TaskMaker | None = None) -> None:
         is_maker = callable(make_task) and not isinstance(make_task, nn.Module)

@@ -351,7 +351,7 @@ def _load_settings(
 ) -> tuple[TrainConfig, TrainConfig]:
     """Return the settings that were asked for, and the defaults for this model on this device."""
     family = family_of(source) if source else None
-    preset = family.preset(device) if family else None
+    preset = family.preset(device) if family else request.objective.preset
     load = partial(load_config, fine_tuning=source is not None, default=preset)
     defaults = load()
     if isinstance(request.config, TrainConfig):

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from newaconf.data import record_clips
-from newaconf.model import AcousticModel, CtcModel, Encoded
+from newaconf.model import AcousticModel, ConformerModel, CtcModel, Encoded, padding_mask, spec_augment
 from newaconf.train.config import TrainConfig
 from newaconf.train.dataset import AudioDataset, Manifests, TrainingData
 from newaconf.train.distributed import Processes
@@ -18,17 +19,20 @@ from newaconf.train.objective import Objective
 from newaconf.train.run_folder import RunFolder
 from newaconf.train.tasks import Batch, CtcTask, Task
 from newaconf.train.teacher import Teacher, TeacherStates, Teaching
+from newaconf.train.voices import frames_at, vary_voices
 from newaconf.utils.errors import require
 
 logger = logging.getLogger(__name__)
 
 # Unless `epochs` is set, a student hears about this much speech in all, within these bounds.
-_HOURS_TO_HEAR = 160
+_HOURS_TO_HEAR = 108
 _FEWEST_EPOCHS, _MOST_EPOCHS = 4, 100
 
 
 class Distillation(Objective):
     """The objective of a student, whose teacher labels the recordings before the first step."""
+
+    preset = "student"
 
     def __init__(self, teaching: Teaching) -> None:
         super().__init__()
@@ -67,10 +71,33 @@ class DistillationTask(CtcTask):
 
     def __init__(self, model: CtcModel, config: TrainConfig, states: TeacherStates) -> None:
         super().__init__(model, config)
+        is_conformer = isinstance(model, ConformerModel)
+        require(is_conformer or not config.vary_voices, "'vary_voices' needs a Conformer. Set it to false.")
         self.states = states
         # A w2v-BERT's frames come from layers that are narrower than its encoder.
         width = model.ctc_head.in_features if model.ctc_head else model.parts.width
         self.projection = nn.Linear(width, states.width)
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        if not self.config.vary_voices:
+            return super().forward(batch)
+        assert batch.teacher_states is not None
+        model, warps = cast(ConformerModel, self.model), []
+
+        def augment(features: Tensor, lengths: Tensor) -> Tensor:
+            features, times = vary_voices(features, lengths)
+            warps.append(times)
+            return spec_augment(features, lengths, self.config.spec_augment)
+
+        tensors = batch.inputs, batch.lengths, batch.teacher_states
+        audio, lengths, states = (each.to(model.device, non_blocking=True) for each in tensors)
+        encoded = model(audio, lengths, augment)
+
+        # The teacher's states follow the features through their drifts in tempo.
+        factor, frames = model.config.encoder.subsampling_factor, states.shape[1]
+        states = frames_at(states, warps[0][:, ::factor][:, :frames] / factor)
+        states = states.masked_fill(padding_mask(encoded.lengths, frames)[..., None], 0)
+        return self.losses(batch._replace(teacher_states=states), encoded, model.frame_count(batch.lengths))
 
     def losses(self, batch: Batch, encoded: Encoded, frame_counts: Tensor) -> dict[str, Tensor]:
         losses = super().losses(batch, encoded, frame_counts)

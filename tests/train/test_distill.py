@@ -10,11 +10,12 @@ import torch
 import newaconf
 from newaconf.audio import Clip, Noise, read_audio
 from newaconf.data import overlapping_record, read_manifest, record_clips
-from newaconf.model import load_model
-from newaconf.train import Trainer, load_config
+from newaconf.model import load_model, padding_mask
+from newaconf.train import Batch, Trainer, load_config
 from newaconf.train.dataset import AudioStore, Example, TrainingData
 from newaconf.train.student import DistillationTask, StudentDataset
 from newaconf.train.teacher import Teacher, TeacherStates
+from newaconf.train.voices import frames_at, vary_voices
 from tests.helpers import RATE, TONES, bursts, read_jsonl, tiny_model, tone_corpus, write_jsonl
 from tests.w2v_berts import tiny_w2v_bert
 from tests.whispers import tiny_whisper
@@ -89,6 +90,10 @@ def test_the_student_may_be_of_another_family(distill, work):
     assert "cannot train from a cache" in distill(*options, config="default").err
     done = distill(*options, "--set", "cache.enabled=false", recordings="raw/new0.wav", config="default")
     assert done.status == 0
+    assert (
+        "needs a Conformer"
+        in distill(*options, "--set=cache.enabled=false", "--set=vary_voices=true", config="default").err
+    )
 
 
 def test_the_language_goes_to_whichever_model_is_not_loaded_yet(distill, monkeypatch):
@@ -219,3 +224,41 @@ def test_the_states_follow_the_audio_through_its_augmentation(tmp_path, teacher_
             assert np.interp(frame, np.arange(len(states)), states) == pytest.approx(2, abs=1e-3)
             paused += bool(states[0] == 0)
     assert 5 < paused < 18  # The teacher has not heard the pauses that a room adds.
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_varied_voices_keep_their_lengths_and_the_order_of_their_frames(seed):
+    torch.manual_seed(seed)
+    lengths = torch.tensor([400, 251, 2, 1, 0])
+    padding = padding_mask(lengths, 400)
+    features = torch.randn(5, 400, 80).masked_fill(padding[..., None], 0)
+    varied, times = vary_voices(features, lengths)
+    assert varied.isfinite().all()
+    assert not varied[padding].any()
+    assert (times.diff() > 0).all()
+    assert not times[:, 0].any()
+    assert [times[0, 399].item(), times[1, 250].item()] == pytest.approx([399, 250])
+    for row, time in zip(features[:2], times, strict=False):
+        expected = np.interp(time, np.arange(400), row[:, 7])
+        np.testing.assert_allclose(frames_at(row[None], time[None])[0, :, 7], expected, atol=1e-3)
+
+
+def test_the_states_follow_the_features_through_their_drifts_in_tempo(monkeypatch):
+    """The teacher's state is the number of its frame, and the audio has a beep in frame 50."""
+    audio = 1e-3 * torch.randn(1, 4 * RATE)
+    audio[0, 2 * RATE - 200 : 2 * RATE + 200] += torch.randn(400)
+    changes = ["vary_voices=true", "spec_augment.time_masks=0"]
+    task = DistillationTask(
+        tiny_model(), load_config("default", changes, fine_tuning=False), TeacherStates(1, 0.04, {})
+    )
+    frames, heard, beeps = task.model.frame_count(4 * RATE), [], set()
+    task.model.encoder.register_forward_pre_hook(lambda _, inputs: heard.append(inputs[0]))
+    monkeypatch.setattr(task, "losses", lambda batch, *_: batch.teacher_states[0, :, 0])
+    clock = torch.arange(float(frames))[None, :, None]
+    batch = Batch(audio, torch.tensor([4 * RATE]), None, None, teacher_states=clock)
+    for seed in range(6):
+        torch.manual_seed(seed)
+        states = task(batch)
+        beeps.add(beep := heard[-1][0].sum(1).argmax().item() / 4)
+        assert np.interp(beep, np.arange(frames), states) == pytest.approx(50, abs=0.4)
+    assert max(beeps) - min(beeps) > 4
