@@ -135,7 +135,8 @@ def test_what_is_imported_is_declared_and_what_is_declared_is_imported():
     }
     declared = set(requirements())
     # These are optional: each is asked for by name when it is needed.
-    assert imported - declared - set(requirements("options.extras_require", "serve")) == {"kenlm", "wandb"}
+    extras = {name for extra in ("serve", "onnx") for name in requirements("options.extras_require", extra)}
+    assert imported - declared - extras == {"kenlm", "wandb"}
     assert declared - imported == {"silero-vad"}  # Only its weights are read.
 
 

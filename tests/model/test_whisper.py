@@ -259,10 +259,11 @@ def test_the_benchmark_ranks_a_whisper(cli, trained, manifest, tmp_path):
 
 
 def test_what_needs_a_conformer_says_so(cli, trained, manifest, tmp_path):
+    (tmp_path / "words.arpa").touch()  # A missing file is reported before any model is loaded.
     for command in (
         ("transcribe", trained, manifest, "--head", "ctc"),
         ("transcribe", trained, manifest, "--beam", 4),
-        ("transcribe", trained, manifest, "--lm", tmp_path / "lm.arpa"),
+        ("transcribe", trained, manifest, "--lm", tmp_path / "words.arpa"),
         ("tune", trained, "--lm", tmp_path / "lm.arpa", "--dev", manifest),
         ("danda", trained, "--train", manifest, "--dev", manifest, "--out", tmp_path / "out"),
         ("lm", manifest, "-o", tmp_path / "lm.arpa", "--model", trained),
