@@ -49,7 +49,8 @@ def migrate_run(stored: Mapping[str, Any], path: Path) -> dict[str, dict[str, An
     if not all(isinstance(part, dict) for part in parts):
         raise UserError(f"{path} is damaged. Copy it again, or train in a new folder.")
 
-    inputs = {"number of processes": 1} | stored["inputs"]
+    inputs = dict(stored["inputs"])  # In their own order, since a run that starts again writes them anew.
+    inputs.setdefault("number of processes", 1)
     first_defaults = {} if inputs.get("pretrained model") else _FIRST_SCRATCH_DEFAULTS
     return {
         "settings": _migrate_settings(stored["settings"], version),
