@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, BinaryIO, Self, cast
 
 import filelock
 import torch
@@ -231,6 +231,8 @@ class RunFolder:
             (self.model / name).unlink(missing_ok=True)
         with suppress(OSError):
             self.model.rmdir()
+        with suppress(OSError):
+            (self.best / CONFIG_FILE).unlink()  # It marks the folder as whole, so it goes first.
         shutil.rmtree(self.best, ignore_errors=True)
 
     # Saving and loading
@@ -267,15 +269,33 @@ class RunFolder:
         return summary if summary.finished and (self.model / CONFIG_FILE).is_file() else None
 
 
+class _PatientStream:
+    """Keeps a failed write from torch, which would abort the process as it tries to close its archive."""
+
+    def __init__(self, stream: BinaryIO) -> None:
+        self._stream, self.flush = stream, stream.flush
+        self.error: BaseException | None = None
+
+    def write(self, data: bytes) -> None:
+        try:
+            if not self.error:
+                self._stream.write(data)
+        except (OSError, KeyboardInterrupt) as error:
+            self.error = error
+
+
 def _torch_save(state: Mapping[str, Any], path: Path) -> None:
     with path.open("wb") as stream:
+        patient = _PatientStream(stream)
         try:
-            torch.save(state, stream)
+            torch.save(state, cast(BinaryIO, patient))
         except RuntimeError as error:
-            # torch tries to close its archive after a failed write, and reports only that it could not.
-            if isinstance(error.__context__, OSError | KeyboardInterrupt):
+            # After Ctrl-C between two writes, torch reports only that it could not close its archive.
+            if isinstance(error.__context__, KeyboardInterrupt):
                 raise error.__context__ from None
             raise
+        if patient.error:
+            raise patient.error
 
 
 def _check_archive(path: Path) -> None:
